@@ -1,0 +1,26 @@
+"""Set-up shared by every test folder."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def two_cpus():
+    """Logical devices can only be set before TensorFlow's runtime starts."""
+    import tensorflow as tf
+
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
+@pytest.fixture(scope="session")
+def models():
+    """The folder of real models, which are not part of this repository."""
+    folder = os.environ.get("OPDOCK_TEST_MODELS")
+    if not folder:
+        pytest.skip("OPDOCK_TEST_MODELS is not set")
+    return Path(folder)

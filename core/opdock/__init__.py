@@ -1,0 +1,1 @@
+from opdock.errors import OpdockError, SchemaError  # noqa: F401
