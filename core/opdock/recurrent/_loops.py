@@ -1,0 +1,142 @@
+"""The two loops over time, in ordinary ops: they run eagerly, in a graph and under XLA.
+
+Sequences may hold more steps than are run. The stacked results are as long, and zero there.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from opdock.recurrent._cell import Cell, Tensors
+
+
+class Extent(NamedTuple):
+    """Which steps run. Without `lengths`, every row takes part in all of them."""
+
+    steps: tf.Tensor
+    """At least 1, as the first step is what tells the widths of the results."""
+    lengths: tf.Tensor | None = None
+    """[batch, 1]"""
+    filler: tf.Tensor | None = None
+    """[batch, 1]: what a row yields once it has ended."""
+
+
+def forward(
+    cell: Cell, kept: int | None, weights: Tensors, x: tf.Tensor, state: Tensors, extent: Extent
+) -> tuple[Tensors, Tensors]:
+    """The final state, and the first `kept` values of every step (all of them for None)."""
+    inputs = _unstacked(x)
+
+    def advance(time: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
+        x_now = inputs.read(time)
+        if extent.lengths is None:
+            values = cell.step(weights, x_now, state)
+            return values[: len(state)], values[:kept]
+        running = time < extent.lengths
+        # Differentiating the step would otherwise multiply NaN in the padding by zero.
+        values = cell.step(weights, tf.where(running, x_now, extent.filler), state)
+        return _masked(running, extent, values[: len(state)], state, values[:kept])
+
+    return _iterate(advance, state, x, extent.steps, descending=False)
+
+
+def backward(
+    cell: Cell,
+    weights: Tensors,
+    x: tf.Tensor,
+    state: Tensors,
+    values: Tensors,
+    grads: Tensors,
+    final_grads: Tensors,
+    extent: Extent,
+) -> tuple[Tensors, Tensors]:
+    """The gradient of the initial state, and the cell's terms of every step."""
+    inputs = _unstacked(x)
+    all_values = [_unstacked(value) for value in values]
+    all_grads = [_unstacked(grad) for grad in grads]
+
+    def retreat(time: tf.Tensor, carried: Tensors) -> tuple[Tensors, Tensors]:
+        before = tf.maximum(time - 1, 0)
+        previous = tuple(
+            tf.where(time > 0, stored.read(before), initial)
+            for initial, stored in zip(state, all_values, strict=False)
+        )
+        state_grads, terms = cell.step_back(
+            weights,
+            inputs.read(time),
+            previous,
+            tuple(stored.read(time) for stored in all_values),
+            _added(carried, tuple(stored.read(time) for stored in all_grads)),
+        )
+        if extent.lengths is None:
+            return state_grads, terms
+        return _masked(time < extent.lengths, extent, state_grads, carried, terms)
+
+    return _iterate(retreat, final_grads, x, extent.steps, descending=True)
+
+
+def _masked(
+    running: tf.Tensor, extent: Extent, new: Tensors, old: Tensors, results: Tensors
+) -> tuple[Tensors, Tensors]:
+    """Rows that have ended keep what they carried, and yield the filler."""
+    carried = tuple(tf.where(running, *pair) for pair in zip(new, old, strict=True))
+    return carried, tuple(tf.where(running, result, extent.filler) for result in results)
+
+
+def _added(first: Tensors, second: Tensors) -> Tensors:
+    """Sums by position; the longer one's tail is kept as it is."""
+    sums = tuple(a + b for a, b in zip(first, second, strict=False))
+    return sums + first[len(sums) :] + second[len(sums) :]
+
+
+def _unstacked(sequence: tf.Tensor) -> tf.TensorArray:
+    # The gradient of `sequence[time]` would be as large as the sequence, at every step.
+    array = tf.TensorArray(sequence.dtype, tf.shape(sequence)[0], clear_after_read=False)
+    return array.unstack(sequence)
+
+
+def _iterate(
+    step: Callable[[tf.Tensor, Tensors], tuple[Tensors, Tensors]],
+    carried: Tensors,
+    x: tf.Tensor,
+    steps: tf.Tensor,
+    *,
+    descending: bool,
+) -> tuple[Tensors, Tensors]:
+    """What `step` carries in the end, and its results stacked to the length of `x`."""
+    capacity = tf.shape(x)[0]
+    if tf.executing_eagerly():
+        return _iterate_eagerly(step, carried, int(capacity), int(steps), descending)
+
+    # The arrays must exist before the loop is traced, so one step is traced for its results.
+    specs = tf.TensorSpec([], tf.int32), tuple(map(tf.TensorSpec.from_tensor, carried))
+    _, samples = tf.function(step, autograph=False).get_concrete_function(*specs).structured_outputs
+    arrays = tuple(tf.TensorArray(x.dtype, capacity, element_shape=like.shape) for like in samples)
+
+    def body(count: tf.Tensor, old: Tensors, arrays: Tensors) -> tuple[tf.Tensor, Tensors, Tensors]:
+        time = steps - 1 - count if descending else count
+        new, results = step(time, old)
+        new = tuple(tf.ensure_shape(now, was.shape) for now, was in zip(new, old, strict=True))
+        written = (array.write(time, result) for array, result in zip(arrays, results, strict=True))
+        return count + 1, new, tuple(written)
+
+    _, carried, arrays = tf.while_loop(
+        lambda count, *_: count < steps, body, (0, carried, arrays), maximum_iterations=capacity
+    )
+    return carried, tuple(array.stack() for array in arrays)
+
+
+def _iterate_eagerly(
+    step: Callable[[tf.Tensor, Tensors], tuple[Tensors, Tensors]],
+    carried: Tensors,
+    capacity: int,
+    steps: int,
+    descending: bool,
+) -> tuple[Tensors, Tensors]:
+    by_time = {}
+    for time in reversed(range(steps)) if descending else range(steps):
+        carried, by_time[time] = step(time, carried)
+    blank = tuple(map(tf.zeros_like, by_time[0])) if steps < capacity else ()
+    rows = (by_time.get(time, blank) for time in range(capacity))
+    return carried, tuple(map(tf.stack, zip(*rows, strict=True)))

@@ -1,0 +1,40 @@
+"""Half precision as a storage format only."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast
+
+import tensorflow as tf
+
+from opdock.recurrent._autograph import no_autograph
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_HALVES = (tf.float16, tf.bfloat16)
+
+
+def in_float32(kernel: Callable[P, R]) -> Callable[P, R]:
+    """`kernel`, with float16 or bfloat16 tensors widened for it and its results rounded once.
+
+    Rounding the state at every step instead would let the error grow with the length.
+    """
+
+    @no_autograph
+    @functools.wraps(kernel)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        dtypes = (value.dtype for value in tf.nest.flatten((args, kwargs)) if tf.is_tensor(value))
+        half = next((dtype for dtype in dtypes if dtype in _HALVES), None)
+        if half is None:
+            return kernel(*args, **kwargs)
+        args, kwargs = _recast((args, kwargs), half, tf.float32)
+        return _recast(kernel(*args, **kwargs), tf.float32, half)
+
+    return run
+
+
+def _recast(structure: R, source: tf.DType, target: tf.DType) -> R:
+    def recast(value: tf.Tensor) -> tf.Tensor:
+        return tf.cast(value, target) if tf.is_tensor(value) and value.dtype == source else value
+
+    return cast(R, tf.nest.map_structure(recast, structure))
