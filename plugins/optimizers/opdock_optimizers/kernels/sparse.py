@@ -1,0 +1,142 @@
+"""Apply a rule to the listed rows of variables, repeated rows one after another.
+
+Only those rows are read and written, and each gets its new value once. No shape depends on the
+values of the indices, so the same graph runs with and without XLA.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import tensorflow as tf
+from tensorflow import Tensor
+
+from .rules import Rule, Values
+from .step import Step, locked
+
+TRACE_FROM = 32
+"""Indices from which an eager call with repeats runs as a graph, where a long loop is cheap."""
+
+BLOCK_ELEMENTS = 4096
+BLOCK_ROWS = 128
+"""Limits of a block of repeated rows, at which a turn's arithmetic costs about its overhead."""
+
+
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+def update(
+    rule: Rule, /, *, grad: Tensor, indices: Tensor, use_locking: bool = False, **arguments: Any
+) -> tf.Operation | None:
+    """The portable kernel of the `ResourceSparseApply*` op that has this rule."""
+    with tf.device(arguments["var"].device), locked(use_locking):
+        step = Step.of(rule, arguments, grad.dtype)
+        indices = tf.cast(indices, tf.int64)
+        if not tf.executing_eagerly():
+            return tf.group(_update(step, grad, indices))
+        if len(tf.unique(indices).y) == len(indices):
+            _write(step, indices, step.apply(_read(step, indices), grad))
+        elif len(indices) < TRACE_FROM:
+            _update(step, grad, indices)
+        else:
+            shape = tf.raw_ops.VariableShape(input=step.variables["var"], out_type=tf.int64)
+            _traced_update(rule, tuple(shape.numpy()))(step, grad, indices)
+        return None
+
+
+@lru_cache(maxsize=256)
+def _traced_update(rule: Rule, table_shape: tuple[int, ...]) -> Callable[..., object]:
+    """One function per shape: a trace assumes its handles' shapes, yet is reused for any handle."""
+    # The partial keeps TensorFlow from counting all of these as retraces of one function.
+    traced: Callable[..., object] = tf.function(
+        partial(_update), autograph=False, reduce_retracing=True
+    )
+    return traced
+
+
+def _update(step: Step, grad: Tensor, indices: Tensor) -> Tensor:
+    """Returns a tensor that is ready when all is written."""
+    # top_k keeps equal elements in their order, which tf.argsort does not promise.
+    rows, order = tf.math.top_k(indices, tf.size(indices))
+    grad = tf.gather(grad, order)
+    # Sorted, the entries of one row form a run.
+    edge = tf.ones_like(rows[:1], tf.bool)
+    differs = tf.not_equal(rows[1:], rows[:-1])
+    opens, closes = tf.concat([edge, differs], 0), tf.concat([differs, edge], 0)
+
+    # On the CPU a bad index raises in this read, before anything is written.
+    old = _read(step, rows)
+    rows = _all_or_none(rows, step.variables["var"])
+    singles = _write(step, rows, _select(opens & closes, step.apply(old, grad), old))
+    with tf.control_dependencies(singles):
+        return _update_repeated(step, grad, rows, *_runs(opens))
+
+
+def _all_or_none(rows: Tensor, table: Tensor) -> Tensor:
+    """XLA and GPUs skip the write to a bad row in silence. Make them skip all others with it."""
+    height = tf.raw_ops.VariableShape(input=table, out_type=tf.int64)[0]
+    return tf.where(tf.reduce_all((rows >= 0) & (rows < height)), rows, height)
+
+
+def _runs(opens: Tensor) -> tuple[Tensor, Tensor]:
+    """The start and length of each run, longest first, padded with runs of length 0."""
+    count = tf.size(opens)
+    starts, _ = tf.math.top_k(tf.where(opens, -tf.range(count), -count), count)
+    bounds = tf.concat([-starts, [count]], 0)
+    lengths, longest = tf.math.top_k(bounds[1:] - bounds[:-1], count)
+    return tf.gather(bounds, longest), lengths
+
+
+def _update_repeated(
+    step: Step, grad: Tensor, rows: Tensor, starts: Tensor, lengths: Tensor
+) -> Tensor:
+    """Runs of like length go side by side in blocks, so the work is linear in the indices."""
+    width = tf.maximum(tf.reduce_prod(tf.shape(grad)[1:]), 1)
+    size = tf.minimum(tf.clip_by_value(BLOCK_ELEMENTS // width, 1, BLOCK_ROWS), tf.size(rows))
+    lanes = tf.range(size)
+    repeated = tf.reduce_sum(tf.cast(lengths > 1, tf.int32))
+
+    def next_block(done: Tensor) -> tuple[Tensor]:
+        # Spare lanes repeat the last run, and so write the same values to the same row.
+        runs = tf.minimum(done + lanes, repeated - 1)
+        first = tf.gather(starts, runs)
+        block = tf.gather(rows, first)
+        values = _in_turn(step, _read(step, block), grad, first, tf.gather(lengths, runs))
+        with tf.control_dependencies(_write(step, block, values)):
+            return (done + size,)
+
+    return tf.while_loop(lambda done: done < repeated, next_block, (0,), parallel_iterations=1)
+
+
+def _in_turn(step: Step, values: Values, grad: Tensor, starts: Tensor, lengths: Tensor) -> Values:
+    """Each row of `values` after the gradients of its run."""
+    turns, lasts = tf.reduce_max(lengths), starts + lengths - 1
+
+    def next_turn(turn: Tensor, values: Values) -> tuple[Tensor, Values]:
+        new = step.apply(values, tf.gather(grad, tf.minimum(starts + turn, lasts)))
+        return turn + 1, values | _select(turn < lengths, new, values)
+
+    _, values = tf.while_loop(lambda turn, _: turn < turns, next_turn, (0, values))
+    return values
+
+
+def _select(chosen: Tensor, new: Values, old: Values) -> Values:
+    """Unlike `tf.where`, Select takes one condition for each row, whatever the rank."""
+    return {
+        name: tf.raw_ops.Select(condition=chosen, x=value, y=old[name])
+        for name, value in new.items()
+    }
+
+
+def _read(step: Step, rows: Tensor) -> Values:
+    return {
+        name: step.widen(tf.raw_ops.ResourceGather(resource=table, indices=rows, dtype=step.dtype))
+        for name, table in step.variables.items()
+    }
+
+
+def _write(step: Step, rows: Tensor, values: Values) -> list[tf.Operation]:
+    return [
+        tf.raw_ops.ResourceScatterUpdate(
+            resource=step.variables[name], indices=rows, updates=tf.cast(value, step.dtype)
+        )
+        for name, value in values.items()
+    ]

@@ -1,0 +1,48 @@
+"""What the dense and the sparse kernels share: sorting out their arguments, precision, the lock."""
+
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow import Tensor
+
+from .rules import Rule, Values
+
+_eager_lock = threading.Lock()
+
+
+class Step(NamedTuple):
+    """A rule with all of its arguments but the gradient. A tuple, so `tf.function` can take it."""
+
+    rule: Rule
+    dtype: tf.DType
+    variables: Values
+    scalars: Values
+    flags: dict[str, bool]
+
+    @classmethod
+    def of(cls, rule: Rule, arguments: dict[str, Any], dtype: tf.DType) -> "Step":
+        step = cls(rule, dtype, {}, {}, {})
+        for name, value in arguments.items():
+            if isinstance(value, bool):
+                step.flags[name] = value
+            elif value.dtype == tf.resource:
+                step.variables[name] = value
+            else:
+                step.scalars[name] = step.widen(value)
+        return step
+
+    def widen(self, value: Tensor) -> Tensor:
+        """`value` in the dtype of the arithmetic."""
+        half = self.dtype in (tf.float16, tf.bfloat16)
+        return tf.cast(value, tf.float32 if half else self.dtype)
+
+    def apply(self, values: Values, grad: Tensor) -> Values:
+        """From the widened values of the variables, the new values of those that change."""
+        return self.rule(**values, grad=self.widen(grad), **self.scalars, **self.flags)
+
+
+def locked(use_locking: bool) -> AbstractContextManager[object]:
+    """Eager updates take turns on request. A graph gets no mutex: XLA could not compile it."""
+    return _eager_lock if use_locking and tf.executing_eagerly() else nullcontext()
