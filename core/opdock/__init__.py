@@ -1,2 +1,93 @@
-from opdock.errors import OpdockError, SchemaError  # noqa: F401
-from opdock.runtime.xla import compiled, without_xla, xla_allowed  # noqa: F401
+"""A registry of TensorFlow ops. Importing it does not import TensorFlow."""
+
+from opdock import ops
+from opdock.attrs import Attr, TypeAttr
+from opdock.builder import Build, Call, Op
+from opdock.dtypes import FLOATS
+from opdock.errors import (
+    NoKernelError,
+    NotReadyError,
+    OpdockError,
+    PlacementError,
+    PluginError,
+    SchemaError,
+    UnknownOpError,
+)
+from opdock.hooks import hookimpl
+from opdock.inst import Input, Inst, wrap
+from opdock.kernel import NATIVE_PRIORITY, PORTABLE_PRIORITY, Backend, Kernel, Tolerance
+from opdock.registry import Registry, default_registry
+from opdock.runtime.xla import compiled, without_xla, xla_allowed
+from opdock.schema import Arg, Schema
+from opdock.specs import Array, Check, Draft, ExpectedFailure, OpSpec, Scenario, Step, Trial
+from opdock.tensors import (
+    Count,
+    DType,
+    Edges,
+    Opaque,
+    Resource,
+    Sampled,
+    Shape,
+    Size,
+    Tensor,
+    TensorLike,
+    TensorList,
+    Tensors,
+    Within,
+)
+from opdock.validation import Invocation
+
+__all__ = [
+    "FLOATS",
+    "NATIVE_PRIORITY",
+    "PORTABLE_PRIORITY",
+    "Arg",
+    "Array",
+    "Attr",
+    "Backend",
+    "Build",
+    "Call",
+    "Check",
+    "Count",
+    "DType",
+    "Draft",
+    "Edges",
+    "ExpectedFailure",
+    "Input",
+    "Inst",
+    "Invocation",
+    "Kernel",
+    "NoKernelError",
+    "NotReadyError",
+    "Op",
+    "OpSpec",
+    "Opaque",
+    "OpdockError",
+    "PlacementError",
+    "PluginError",
+    "Registry",
+    "Resource",
+    "Sampled",
+    "Scenario",
+    "Schema",
+    "SchemaError",
+    "Shape",
+    "Size",
+    "Step",
+    "Tensor",
+    "TensorLike",
+    "TensorList",
+    "Tensors",
+    "Tolerance",
+    "Trial",
+    "TypeAttr",
+    "UnknownOpError",
+    "Within",
+    "compiled",
+    "default_registry",
+    "hookimpl",
+    "ops",
+    "without_xla",
+    "wrap",
+    "xla_allowed",
+]

@@ -28,6 +28,10 @@ class PluginError(OpdockError):
     """A plugin is broken, or two plugins conflict."""
 
 
+class NotReadyError(OpdockError):
+    """A kernel changed nothing, and could succeed once another op has run."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A clause that suggests the nearest known names, or nothing if none is near."""
     spellings = {candidate.lower(): candidate for candidate in known}

@@ -1,0 +1,85 @@
+"""An op as plain data, for `opdock show` and the manual's page of it."""
+
+import inspect
+import types
+import typing
+from typing import Annotated, Any, Literal
+
+from opdock.attrs import Attr, TypeAttr
+from opdock.kernel import Kernel
+from opdock.registry import Registry
+from opdock.schema import Arg, Schema
+
+
+def describe(registry: Registry, name: str) -> dict[str, Any]:
+    schema = registry.op(name).schema
+    return {
+        "name": schema.name,
+        "plugin": registry.owner(name).name,
+        "doc": schema.doc,
+        "attributes": [_attribute(attr, schema) for attr in schema.attributes.values()],
+        "inputs": [_tensor(arg) for arg in schema.input_args.values()],
+        "outputs": [_tensor(arg) for arg in schema.output_args.values()],
+        "rules": [" ".join(doc.split()) for r in schema.rules if (doc := inspect.getdoc(r))],
+        "kernels": [describe_kernel(registry, kernel) for kernel in registry.kernels(name)],
+    }
+
+
+def describe_kernel(registry: Registry, kernel: Kernel) -> dict[str, Any]:
+    dtypes = registry.op(kernel.op_name).schema.dtypes if kernel.dtypes is None else kernel.dtypes
+    return {
+        "name": kernel.name,
+        "plugin": registry.owner(kernel).name,
+        "backends": list(kernel.backends),
+        "dtypes": list(dtypes),
+        "priority": kernel.priority,
+        "xla": kernel.xla,
+    }
+
+
+def _attribute(attr: Attr[Any], schema: Schema) -> dict[str, str]:
+    if isinstance(attr, TypeAttr):
+        kind = " | ".join(attr.allowed) or "dtype"
+    else:
+        kind = _type_text(attr.annotation)
+    default = "required" if attr.required else repr(attr.default)
+    return {
+        "name": attr.name,
+        "type": kind,
+        "default": "inferred" if attr.name in schema.inferred else default,
+        "doc": attr.doc,
+    }
+
+
+def _type_text(annotation: Any) -> str:
+    origin, args = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return _type_text(args[0])
+    if origin is Literal:
+        return " | ".join(map(repr, args))
+    if origin in (typing.Union, types.UnionType):
+        return " | ".join(map(_type_text, args))
+    if origin is tuple:
+        return f"list of {_type_text(args[0])}"
+    return str(getattr(annotation, "__name__", annotation))
+
+
+def _tensor(arg: Arg) -> dict[str, str]:
+    shapes = [
+        f"({shape.signature.text})" + (f" if {shape.condition}" if shape.when else "")
+        for shape in arg.shapes
+    ]
+    notes = [
+        arg.doc,
+        arg.count and f"A list of {arg.count.name}.",
+        arg.resource and f"A variable{', changed in place' if arg.resource.changed else ''}.",
+        arg.size and f"Its value is {arg.size.name}.",
+        arg.within and f"From {arg.within.low.text} to {arg.within.high.text}.",
+        arg.opaque and "Opaque" + (f" if {arg.opaque.condition}." if arg.opaque.when else "."),
+    ]
+    return {
+        "name": arg.name,
+        "dtype": arg.dtype,
+        "shape": ", else ".join(shapes) or "any",
+        "doc": " ".join(note for note in notes if isinstance(note, str) and note),
+    }

@@ -1,0 +1,50 @@
+"""The hooks that a plugin may implement. Each returns a list and runs once per registry."""
+
+from typing import TYPE_CHECKING
+
+import pluggy
+
+from opdock.kernel import Backend, Kernel
+from opdock.specs import Check, ExpectedFailure, OpSpec
+
+if TYPE_CHECKING:
+    import click
+
+hookspec = pluggy.HookspecMarker("opdock")
+hookimpl = pluggy.HookimplMarker("opdock")
+
+
+@hookspec
+def opdock_ops() -> list[OpSpec]:
+    """New ops. Listing ops calls this hook, so it should not import TensorFlow."""
+    raise NotImplementedError
+
+
+@hookspec
+def opdock_kernels() -> list[Kernel]:
+    """Kernels, for the plugin's own ops or anyone else's."""
+    raise NotImplementedError
+
+
+@hookspec
+def opdock_backends() -> list[Backend]:
+    """Backends besides cpu, gpu and tpu."""
+    raise NotImplementedError
+
+
+@hookspec
+def opdock_checks() -> list[Check]:
+    """Checks for the conformance kit to run besides its own."""
+    raise NotImplementedError
+
+
+@hookspec
+def opdock_expected_failures() -> list[ExpectedFailure]:
+    """Known defects of the plugin's own kernels."""
+    raise NotImplementedError
+
+
+@hookspec
+def opdock_commands() -> "list[click.Command]":
+    """Subcommands of `opdock`. Every command line calls this hook, so keep it light."""
+    raise NotImplementedError

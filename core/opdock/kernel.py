@@ -1,0 +1,89 @@
+"""Kernels, and the backends that they run on."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opdock.autograph import unconverted
+
+if TYPE_CHECKING:
+    from opdock.builder import Op
+    from opdock.validation import Invocation
+
+NATIVE_PRIORITY = 100
+PORTABLE_PRIORITY = 200
+
+
+class Tolerance(NamedTuple):
+    """An element passes if its error is at most `atol + rtol * scale`; see the checks' page."""
+
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A kind of device. With no device named, the present backend of highest priority runs."""
+
+    name: str
+    device_types: Sequence[str]
+    priority: int = 0
+
+
+BUILT_IN_BACKENDS = (
+    Backend("cpu", ("CPU",), 10),
+    Backend("gpu", ("GPU",), 20),
+    Backend("tpu", ("TPU", "TPU_SYSTEM", "TPU_REPLICATED_CORE"), 30),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """An implementation of an op. `fn` is called as `tf.raw_ops.<Op>` is."""
+
+    op: "str | type[Op]"
+    fn: Callable[..., Any] = field(repr=False)
+    _: KW_ONLY
+    name: str
+    backends: Sequence[str] = ("cpu",)
+    dtypes: Sequence[str] | None = None
+    """The values of T that it serves. None is all that the op allows."""
+    priority: int = 0
+    xla: bool = False
+    """It compiles under a caller's `jit_compile=True`."""
+    defects: "Callable[[Invocation], str | None] | None" = field(default=None, repr=False)
+    """Says what it gets wrong in a call, for which it is then not the default."""
+    tolerances: Mapping[str, Tolerance] = field(default_factory=dict, repr=False)
+    """By dtype, in place of the kit's own. Reports show that they were used."""
+
+    @classmethod
+    def native(cls, op: str, **options: Any) -> "Kernel":
+        """TensorFlow's own kernel. `build` makes it the real op, not a call node."""
+        return cls(op, RawOp(op), **{"name": "native", "priority": NATIVE_PRIORITY, **options})
+
+    @property
+    def op_name(self) -> str:
+        return self.op if isinstance(self.op, str) else self.op.schema.name
+
+    @property
+    def is_native(self) -> bool:
+        return isinstance(self.fn, RawOp) and self.fn.name == self.op_name
+
+
+@dataclass(frozen=True)
+class RawOp:
+    """`tf.raw_ops.<name>`, also for an op that has no Python wrapper. It loads on first use."""
+
+    name: str
+
+    @unconverted
+    def __call__(self, /, **arguments: Any) -> Any:
+        return raw_function(self.name)(**arguments)
+
+
+@functools.cache
+def raw_function(op: str) -> Callable[..., Any]:
+    from opdock.runtime import native
+
+    return native.wrapper(op)

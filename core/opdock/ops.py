@@ -1,0 +1,15 @@
+"""The builder class of every op, by name: `ops.BlockLSTM`, `ops.MatMul`."""
+
+from typing import Any
+
+from opdock.registry import default_registry as _default_registry
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _default_registry().op(name)
+
+
+def __dir__() -> list[str]:
+    return [op.schema.name for op in _default_registry().ops()]

@@ -1,0 +1,251 @@
+"""The registry: which ops and kernels exist, and which kernel a call gets."""
+
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from opdock.autograph import unconverted
+from opdock.builder import Op
+from opdock.dtypes import dtype_name
+from opdock.errors import (
+    NoKernelError,
+    OpdockError,
+    PluginError,
+    SchemaError,
+    UnknownOpError,
+    did_you_mean,
+)
+from opdock.kernel import BUILT_IN_BACKENDS, Backend, Kernel
+from opdock.plugins import Plugin, installed_plugins, load_plugins
+from opdock.selection import Explanation, Request, select
+from opdock.specs import OpSpec
+from opdock.validation import Invocation
+
+T = TypeVar("T")
+
+TENSORFLOW = Plugin("tensorflow")
+"""Stands as the plugin of the ops that only TensorFlow declares."""
+
+
+class Registry:
+    """Ops and kernels from the given plugins, or from all installed ones.
+
+    A plugin is given as its entry point's name, or as a module or object that has hooks.
+    Builders from `op` and `ops` take their kernels from this registry.
+    """
+
+    def __init__(self, plugins: Iterable[object] | None = None) -> None:
+        self._sources = installed_plugins() if plugins is None else list(plugins)
+        self._plugins = load_plugins(self._sources)
+        self._lock = threading.RLock()
+        self._memo: dict[object, Any] = {}
+        self._plans: dict[object, dict[object, Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (default_registry, ()) if self is _default else (Registry, (self._sources,))
+
+    @unconverted
+    def op(self, name: str) -> type[Op]:
+        """The builder class of a plugin's op, or of any other op that TensorFlow knows."""
+        return self._once(("op", name), lambda: self._bound(self.spec(name).op))
+
+    def ops(self, plugin: str | None = None) -> list[type[Op]]:
+        """The builder classes of the ops that plugins declare, by name."""
+        if plugin is not None:
+            self.plugin(plugin)
+        return [
+            self.op(name)
+            for name, owners in sorted(self._declarations().items())
+            if len(owners) == 1 and plugin in (None, owners[0][0].name)
+        ]
+
+    def spec(self, name: str) -> OpSpec:
+        """An op with its reference and whatever else the conformance kit needs."""
+        owners = self._declarations().get(name)
+        if owners is None:
+            return self._once(("spec", name), lambda: self._undeclared(name))
+        if len(owners) > 1:
+            raise PluginError(_declared_twice(name, owners))
+        return owners[0][1]
+
+    def kernels(self, op: str | None = None) -> list[Kernel]:
+        """An op's kernels, or with no op all that plugins register."""
+        if op is None:
+            return [kernel for table in self._registered().values() for kernel in table]
+        return list(self._kernels_of(op))
+
+    def backends(self) -> list[Backend]:
+        added = [backend for _, backend in self.collect("opdock_backends", Backend)]
+        return [*BUILT_IN_BACKENDS, *added]
+
+    def plugins(self) -> list[Plugin]:
+        """Every plugin, broken ones too. A hook's errors appear once it has been called."""
+        return list(self._plugins)
+
+    def plugin(self, name: str) -> Plugin:
+        for plugin in self._plugins:
+            if plugin.name == name:
+                return plugin
+        names = [plugin.name for plugin in self._plugins]
+        raise PluginError(
+            f"there is no plugin {name!r}{did_you_mean(name, names)} (plugins: {', '.join(names)})"
+        )
+
+    def owner(self, item: str | Kernel) -> Plugin:
+        """The plugin that declared an op or registered a kernel."""
+        if isinstance(item, Kernel):
+            return self._kernels_of(item.op_name)[item]
+        owners = self._declarations().get(self.spec(item).op.schema.name)
+        return owners[0][0] if owners else TENSORFLOW
+
+    def collect(self, hook: str, kind: type[T]) -> list[tuple[Plugin, T]]:
+        """All that a hook returns, each item with its plugin. The hook runs once."""
+        return self._once(
+            ("hook", hook),
+            lambda: [(p, item) for p in self._plugins for item in p.collect(hook, kind)],
+        )
+
+    def resolve(self, op: str, backend: str = "cpu", dtype: Any = None, **call: Any) -> Kernel:
+        """The winner of `explain`. Raises `NoKernelError`, or `PluginError` for a tie."""
+        return self.explain(op, backend, dtype, **call).resolve()
+
+    def explain(
+        self,
+        op: str,
+        backend: str = "cpu",
+        dtype: Any = None,
+        *,
+        name: str | None = None,
+        xla: bool = False,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> Explanation:
+        """Which kernel a call would get, and why each other one loses."""
+        schema = self.op(op).schema
+        names = [known.name for known in self.backends()]
+        if backend not in names and not _is_device_type(backend):
+            raise NoKernelError(
+                f"{op}: there is no backend {backend!r}{did_you_mean(backend, names)} "
+                f"(backends: {', '.join(names)})"
+            )
+        try:
+            dtype = None if dtype is None else dtype_name(dtype)
+        except ValueError:
+            raise SchemaError(f"{op}: the dtype is {dtype!r}, expected one like float32") from None
+        settings = dict(self.op(op)(**attrs or {})._settings.attrs)
+        call = Invocation.hypothetical(schema, settings, dtype)
+        return self._select(Request(op, backend, dtype, name, xla, call))
+
+    def _select(self, request: Request) -> Explanation:
+        return select(request, self._kernels_of(request.op))
+
+    def _once(self, key: object, make: Callable[[], T]) -> T:
+        if key not in self._memo:
+            with self._lock:
+                if key not in self._memo:
+                    self._memo[key] = make()
+        made: T = self._memo[key]
+        return made
+
+    def _bound(self, op: type[Op]) -> type[Op]:
+        if self is _default:
+            return op
+        return type(op.__name__, (op,), {"_registry": self, "__doc__": op.__doc__})
+
+    def _declarations(self) -> dict[str, list[tuple[Plugin, OpSpec]]]:
+        def index() -> dict[str, list[tuple[Plugin, OpSpec]]]:
+            declared: dict[str, list[tuple[Plugin, OpSpec]]] = {}
+            for plugin, spec in self.collect("opdock_ops", OpSpec):
+                if hasattr(spec.op, "schema"):
+                    declared.setdefault(spec.op.schema.name, []).append((plugin, spec))
+                else:
+                    plugin.errors.append(f"OpSpec got {spec.op!r}, expected a subclass of Op")
+            for name, owners in declared.items():
+                for plugin, _ in owners if len(owners) > 1 else ():
+                    plugin.errors.append(_declared_twice(name, owners))
+            return declared
+
+        return self._once("declarations", index)
+
+    def _undeclared(self, name: str) -> OpSpec:
+        from opdock.runtime import opdefs
+
+        if op := opdefs.builder_class(name):
+            return OpSpec(op)
+        hint = did_you_mean(name, self._declarations()) or did_you_mean(name, opdefs.op_names())
+        broken = "".join(
+            f"\nplugin {p.name} is broken: {e}" for p in self._plugins for e in p.errors
+        )
+        raise UnknownOpError(f"no plugin declares {name!r}, nor does TensorFlow{hint}{broken}")
+
+    def _kernels_of(self, op: str) -> dict[Kernel, Plugin]:
+        def table() -> dict[Kernel, Plugin]:
+            kernels = dict(self._registered().get(op, {}))
+            if self.owner(op) is TENSORFLOW:
+                from opdock.runtime import native
+
+                kernels[native.kernel(op, self.backends())] = TENSORFLOW
+            return kernels
+
+        return self._once(("kernels", op), table)
+
+    def _registered(self) -> dict[str, dict[Kernel, Plugin]]:
+        def index() -> dict[str, dict[Kernel, Plugin]]:
+            tables: dict[str, dict[Kernel, Plugin]] = {}
+            backends = [backend.name for backend in self.backends()]
+            for plugin, kernel in self.collect("opdock_kernels", Kernel):
+                try:
+                    _check_kernel(kernel, self.spec(kernel.op_name).op, backends)
+                except (OpdockError, AttributeError) as error:
+                    plugin.errors.append(f"kernel {kernel.name!r} is refused: {error}")
+                else:
+                    tables.setdefault(kernel.op_name, {})[kernel] = plugin
+            return tables
+
+        return self._once("kernels", index)
+
+
+def _check_kernel(kernel: Kernel, op: type[Op], backends: list[str]) -> None:
+    schema = op.schema
+    for what, given, known in (
+        ("backends", kernel.backends, backends),
+        ("dtypes", kernel.dtypes, schema.dtypes),
+    ):
+        if isinstance(given, str) or (known and not set(given or ()) <= set(known)):
+            raise PluginError(f"{schema.name}: {what} is {given!r}, expected some of {(*known,)}")
+    try:
+        inspect.signature(kernel.fn).bind(**dict.fromkeys(schema.kernel_keywords))
+    except (TypeError, ValueError) as error:
+        raise PluginError(
+            f"{schema.name}: its function must take the keywords "
+            f"{', '.join(schema.kernel_keywords)}: {error}"
+        ) from None
+
+
+def _declared_twice(name: str, owners: list[tuple[Plugin, OpSpec]]) -> str:
+    return f"{name} is declared by the plugins {' and '.join(p.name for p, _ in owners)}"
+
+
+def _is_device_type(backend: str) -> bool:
+    import tensorflow as tf
+
+    return bool(tf.config.list_physical_devices(backend.upper()))
+
+
+_default: Registry | None = None
+_default_lock = threading.RLock()
+
+
+@unconverted
+def default_registry() -> Registry:
+    """The registry of all installed plugins, which `ops` and the plugins' own classes use."""
+    global _default
+    with _default_lock:
+        if _default is None:
+            _default = Registry()
+            for plugin in _default.plugins():
+                for error in plugin.errors:
+                    message = f"opdock plugin {plugin.name} is broken: {error}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return _default

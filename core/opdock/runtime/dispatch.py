@@ -1,0 +1,173 @@
+"""The way of a call: convert the inputs, validate them, choose a kernel and device, run."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import tensorflow as tf
+
+from opdock._tf_private import EagerTensor, eager_context, eager_dtype, eager_shape
+from opdock.builder import Op
+from opdock.errors import OpdockError, SchemaError
+from opdock.inst import Node
+from opdock.kernel import Kernel, raw_function
+from opdock.registry import Registry, default_registry
+from opdock.runtime import nodes, placement
+from opdock.runtime.convert import convert
+from opdock.runtime.guards import TracedInvocation
+from opdock.schema import Schema
+from opdock.validation import Invocation, Operand
+
+Plan = Callable[[Mapping[str, Any]], Any]
+
+MAX_CACHED = 512
+"""Of builders per registry, and of plans per builder. A full cache starts again."""
+
+
+def call(builder: Op, inputs: dict[str, Any]) -> Any:
+    context = eager_context()
+    if not context.executing_eagerly():
+        with _traced(builder, inputs) as (kernel, invocation, tensors):
+            name = builder._settings.node_name
+            if kernel.is_native:
+                return nodes.add_nodes(kernel, invocation, tensors, name=name)
+            with tf.name_scope(name or builder.schema.name):
+                return nodes.add_nodes(kernel, invocation, tensors)
+
+    plans = builder.__dict__.get("_plans")
+    if plans is None:
+        plans = builder.__dict__["_plans"] = _plans_of(builder)
+    values = inputs.values()
+    try:
+        key = (context.device_name, *inputs, *map(eager_shape, values), *map(eager_dtype, values))
+    except TypeError:
+        key = None
+    plan = plans.get(key)
+    return plan(inputs) if plan else _call_converted(builder, inputs, plans, key)
+
+
+def build(builder: Op, inputs: dict[str, Any]) -> Node:
+    if tf.executing_eagerly():
+        raise OpdockError(
+            f"{builder.schema.name}: build needs a tf.function or a tf.Graph; "
+            "to run the op now, use call"
+        )
+    with _traced(builder, inputs, any_backend=True) as (kernel, invocation, tensors):
+        add = nodes.add_native_node if kernel.is_native else nodes.add_call_node
+        return add(kernel, invocation, tensors, builder._settings.node_name)
+
+
+def operation_of(op: str, source: Any) -> tf.Operation:
+    operation = (
+        source if isinstance(source, tf.Operation | EagerTensor) else getattr(source, "op", None)
+    )
+    if not isinstance(operation, tf.Operation):
+        raise SchemaError(
+            f"{op}: the control input is {source!r:.120}, "
+            "expected an operation, an Inst or a graph's tensor"
+        )
+    return operation
+
+
+def _call_converted(
+    builder: Op, inputs: dict[str, Any], plans: dict[object, Plan], tensors_key: object
+) -> Any:
+    schema, settings = builder.schema, builder._settings
+    if settings.control_inputs:
+        raise SchemaError(f"{schema.name}: it has control inputs, so it cannot run eagerly")
+    attrs = dict(settings.attrs)
+    operands = convert(schema, attrs, inputs)
+    flat = _flatten(schema, operands)
+    key = (
+        eager_context().device_name,
+        *(len(o) for o in operands.values()),
+        *(o[1:] for o in flat),
+    )
+    plan = plans.get(key)
+    if plan is None:
+        invocation = Invocation(schema, attrs, operands).validate()
+        devices = (operand.device for operand in flat)
+        plan = _plan(
+            invocation, *placement.place(invocation, settings, devices, _registry(builder))
+        )
+        if not invocation.reads_values:
+            _remember(plans, key, plan)
+            # A handle's own shape and dtype say nothing of its variable.
+            if tensors_key and not any(arg.resource for arg in schema.input_args.values()):
+                _remember(plans, tensors_key, plan)
+    return plan(_tensors(schema, operands))
+
+
+def _plan(invocation: Invocation, kernel: Kernel, device: str | None) -> Plan:
+    """All that is left to do on each eager call with these shapes and dtypes."""
+    schema, attrs, all_bounds = invocation.schema, invocation.kernel_attrs, invocation.bounds
+    fn, structure = kernel.fn, schema.structure
+    if kernel.is_native:
+        fn = raw_function(schema.name)
+        if len(schema.output_args) > 1 and not any(a.count for a in schema.output_args.values()):
+            structure = schema.result_type._make
+
+    def run(tensors: Mapping[str, Any]) -> Any:
+        for bounds in all_bounds:
+            for label, tensor in bounds.arg.labelled(tensors[bounds.arg.name]):
+                bounds.check(label, tensor.__array__())
+        if device is None:
+            return structure(fn(**tensors, **attrs))
+        with tf.device(device):
+            return structure(fn(**tensors, **attrs))
+
+    return run
+
+
+@contextmanager
+def _traced(
+    builder: Op, inputs: dict[str, Any], any_backend: bool = False
+) -> Iterator[tuple[Kernel, Invocation, dict[str, Any]]]:
+    """Validate, and enter the scopes in which the kernel's nodes are to be made."""
+    schema, settings, registry = builder.schema, builder._settings, _registry(builder)
+    target = settings.device and placement.checked_device(schema.name, settings.device, registry)
+    attrs = dict(settings.attrs)
+    with _on(target):
+        operands = convert(schema, attrs, inputs)
+        invocation = TracedInvocation(schema, attrs, operands).validate()
+        devices = (operand.device for operand in _flatten(schema, operands))
+        kernel, device = placement.place(invocation, settings, devices, registry, any_backend)
+        with (
+            _on(device),
+            tf.control_dependencies([*settings.control_inputs, *invocation.assertions]),
+        ):
+            yield kernel, invocation, _tensors(schema, operands)
+
+
+def _on(device: str | None) -> AbstractContextManager[object]:
+    scope: AbstractContextManager[object] = tf.device(device) if device else nullcontext()
+    return scope
+
+
+def _registry(builder: Op) -> Registry:
+    return builder._registry or default_registry()
+
+
+def _plans_of(builder: Op) -> dict[object, Plan]:
+    """Equal builders share their plans, since a loop may make a new builder for each call."""
+    cache, key = _registry(builder)._plans, (type(builder), builder._settings)
+    plans = cache.get(key)
+    return _remember(cache, key, {}) if plans is None else plans
+
+
+def _remember(cache: dict[object, Any], key: object, value: Any) -> Any:
+    if len(cache) >= MAX_CACHED:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+def _flatten(schema: Schema, operands: Mapping[str, Any]) -> list[Operand]:
+    return [o for name, arg in schema.input_args.items() for o in arg.elements(operands[name])]
+
+
+def _tensors(schema: Schema, operands: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: arg.map(lambda operand: operand.tensor, operands[name])
+        for name, arg in schema.input_args.items()
+    }

@@ -1,0 +1,73 @@
+"""TensorFlow's own kernels: where it has them, and how to call them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from opdock import _tf_private
+from opdock.kernel import Backend, Kernel
+from opdock.naming import free_name
+
+_ENCODERS: dict[str, Callable[[Any], Any]] = {
+    "shape": tf.TensorShape,
+    "list(shape)": lambda shapes: [tf.TensorShape(shape) for shape in shapes],
+    "tensor": _tf_private.TensorProto.FromString,
+    "list(tensor)": lambda protos: [_tf_private.TensorProto.FromString(p) for p in protos],
+}
+
+
+def has_kernel(op: str, device_type: str, dtype: str | None = None) -> bool:
+    wanted = dtype and tf.as_dtype(dtype).as_datatype_enum
+    return any(
+        kernel.device_type in (device_type, "DEFAULT")
+        and all(
+            wanted in constraint.allowed_values.list.type
+            for constraint in kernel.constraint
+            if wanted and constraint.name == "T"
+        )
+        for kernel in _tf_private.get_registered_kernels_for_op(op).kernel
+    )
+
+
+def kernel(op: str, backends: Sequence[Backend]) -> Kernel:
+    """The native kernel of an op that no plugin declares."""
+    served = [b.name for b in backends if any(has_kernel(op, kind) for kind in b.device_types)]
+    # Ops with no kernel at all are rewritten or compiled away, so TensorFlow must judge them.
+    return Kernel.native(op, backends=tuple(served or (b.name for b in backends)), xla=True)
+
+
+def wrapper(op: str) -> Callable[..., Any]:
+    """A function that takes the OpDef's names, and attributes as builders hold them."""
+    definition = _tf_private.op_def(op)
+    inferred = {
+        name
+        for arg in definition.input_arg
+        for name in (arg.type_attr, arg.number_attr, arg.type_list_attr)
+    }
+    attrs = [attr for attr in definition.attr if attr.name not in inferred]
+    names = [item.name for item in (*definition.input_arg, *attrs)]
+
+    function: Any = getattr(tf.raw_ops, op, None)
+    keywords = function and _keywords(function, names)
+    if not keywords:  # Some of tf.raw_ops rename their arguments, and some ops are not there.
+        function = _tf_private.generate_wrapper(definition)
+        keywords = _keywords(function, names)
+    renamed = {ours: theirs for ours, theirs in keywords.items() if ours != theirs}
+    encoders = {free_name(a.name): _ENCODERS[a.type] for a in attrs if a.type in _ENCODERS}
+
+    def adapted(**arguments: Any) -> Any:
+        encoded = {k: encoders[k](v) if k in encoders else v for k, v in arguments.items()}
+        return function(**{renamed.get(k, k): value for k, value in encoded.items()})
+
+    return adapted if renamed or encoders else function
+
+
+def _keywords(function: Callable[..., Any], names: list[str]) -> dict[str, str]:
+    """The function's keyword for each of ours, or nothing if it lacks one."""
+    taken = inspect.signature(function).parameters
+    theirs = [f"{name}_" if f"{name}_" in taken else name for name in names]
+    if not all(name in taken for name in theirs):
+        return {}
+    return {"name": "name", **dict(zip(map(free_name, names), theirs, strict=True))}

@@ -1,0 +1,89 @@
+"""Makes the one node behind an Inst, and finds the edges of a node that exists."""
+
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from opdock import _tf_private
+from opdock.errors import PluginError, SchemaError
+from opdock.inst import Node
+from opdock.kernel import Kernel
+from opdock.registry import Registry, default_registry
+from opdock.schema import Arg
+from opdock.validation import Invocation
+
+_MARK = "_opdock"
+"""On a call node: the op's name and the length of each input and output, as JSON."""
+
+
+def add_nodes(kernel: Kernel, call: Invocation, tensors: Mapping[str, Any], **name: Any) -> Any:
+    """Trace the kernel into the current graph. Its outputs get the schema's static shapes."""
+    schema = call.schema
+    outputs = schema.structure(kernel.fn(**tensors, **call.kernel_attrs, **name))
+    for arg, output in zip(schema.output_args.values(), outputs, strict=True):
+        shapes = call.output_shapes(arg)
+        for (label, tensor), shape in zip(arg.labelled(output), shapes, strict=False):
+            if shape is not None and not tensor.shape.is_compatible_with(shape):
+                raise PluginError(
+                    f"{schema.name}: kernel {kernel.name!r} gave {label} the static shape "
+                    f"{tensor.shape}, expected {tf.TensorShape(shape)}"
+                )
+            tensor.set_shape(shape)
+    return outputs
+
+
+def add_native_node(
+    kernel: Kernel, call: Invocation, tensors: Mapping[str, Any], name: str | None
+) -> Node:
+    flat = tf.nest.flatten(add_nodes(kernel, call, tensors, name=name))
+    op = flat[0].op if flat else tf.compat.v1.get_default_graph().get_operations()[-1]
+    return _of_real_op(op, call.schema)
+
+
+def add_call_node(
+    kernel: Kernel, call: Invocation, tensors: Mapping[str, Any], name: str | None
+) -> Node:
+    schema = call.schema
+    args = list(schema.input_args.values())
+    flat = [tensor for arg in args for tensor in arg.elements(tensors[arg.name])]
+    lengths = [[len(arg.elements(tensors[arg.name])) for arg in args], []]
+
+    def body(*parameters: tf.Tensor) -> list[tf.Tensor]:
+        remaining = iter(parameters)
+        inner = {arg.name: arg.map(lambda _: next(remaining), tensors[arg.name]) for arg in args}
+        for arg in args:  # Sizes that the caller's graph knows stay known to the kernel.
+            if arg.size and (size := call.known_value(arg.name)) is not None:
+                inner[arg.name] = tf.constant(size)
+        outputs = zip(schema.output_args.values(), add_nodes(kernel, call, inner), strict=True)
+        groups = [arg.elements(output) for arg, output in outputs]
+        lengths[1] = [len(group) for group in groups]
+        return list(itertools.chain(*groups))
+
+    body.__name__ = f"{schema.name}_{kernel.name}"
+    function = tf.function(body, autograph=False).get_concrete_function(*flat)
+    mark = tf.compat.v1.AttrValue(s=json.dumps([schema.name, lengths]).encode())
+    with _tf_private.capturing_call_node(name or schema.name, {_MARK: mark}) as created:
+        function(*flat)
+    return Node(created[-1], schema, lengths)
+
+
+def wrap(operation: tf.Operation, registry: Registry | None) -> Node:
+    if not isinstance(operation, tf.Operation):
+        raise SchemaError(f"wrap: operation is {operation!r:.120}, expected a tf.Operation")
+    registry = registry or default_registry()
+    if _MARK in operation.node_def.attr:
+        name, lengths = json.loads(operation.get_attr(_MARK))
+        return Node(operation, registry.op(name).schema, lengths)
+    return _of_real_op(operation, registry.op(operation.type).schema)
+
+
+def _of_real_op(op: tf.Operation, schema: Any) -> Node:
+    def length(arg: Arg) -> int:
+        count = op.get_attr(arg.count.name) if arg.count else 1
+        return len(count) if isinstance(count, list) else count
+
+    sides = (schema.input_args, schema.output_args)
+    return Node(op, schema, [[length(arg) for arg in side.values()] for side in sides])

@@ -1,0 +1,122 @@
+"""What a plugin tells the conformance kit: references, samples, scenarios and known failures."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from opdock.builder import Op
+from opdock.kernel import Kernel
+
+Array: TypeAlias = npt.NDArray[Any]
+Scope: TypeAlias = Callable[[], AbstractContextManager[object]]
+
+
+class Draft(Protocol):
+    """A sample in the making. The kit draws whatever `prepare` leaves out of `inputs`."""
+
+    op: str
+    dtype: str
+    rng: np.random.Generator
+    attrs: dict[str, Any]
+    """Every attribute that a kernel receives, and every dtype attribute."""
+    sizes: dict[str, int]
+    inputs: dict[str, Any]
+
+    def random(self, shape: Sequence[int], low: float = ..., high: float = ...) -> Array:
+        """Asymmetric values of the sample's dtype."""
+
+    def draw(self, name: str) -> Any:
+        """The input of that name, drawn now by its declaration if it is not in `inputs` yet."""
+
+    def run(self, op: str, attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> Any:
+        """Another op's outputs as arrays, from its kernel of the same name if it has one."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call in a scenario, with the outputs that it must give or the error it must raise."""
+
+    op: str
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    expected: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    raises: type[Exception] | None = None
+    scope: Scope = nullcontext
+    """Entered around the call, and around its tracing."""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Judges ops whose state is not among their inputs. It runs inside `fresh()`."""
+
+    name: str
+    steps: Callable[[np.random.Generator], Sequence[Step]]
+    _: KW_ONLY
+    fresh: Scope = nullcontext
+    check: Literal["values", "gradients", "state"] = "state"
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    """An op, with what its kernels are judged against.
+
+    `reference` is called as a kernel is, with float64 numpy arrays. It changes variables in
+    place, and masks with `numpy.ma` the elements that the op leaves undefined.
+    """
+
+    op: type[Op]
+    _: KW_ONLY
+    reference: Callable[..., Any] | None = None
+    differentiable: bool = True
+    prepare: Callable[[Draft], None] | None = None
+    scenarios: Sequence[Scenario] = ()
+
+
+class Trial(Protocol):
+    """One kernel on one device with one dtype, as a plugin's own check sees it."""
+
+    @property
+    def builder(self) -> Op:
+        """A builder with this kernel and device set."""
+
+    @property
+    def kernel(self) -> Kernel: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def rng(self) -> np.random.Generator: ...
+
+    def inputs(self, attrs: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
+        """Valid numpy inputs for these attributes and sizes. The kit picks the other sizes."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """A plugin's own check, with an id such as `values.dropout`. `run` fails by raising."""
+
+    id: str
+    run: Callable[[Trial], None]
+    _: KW_ONLY
+    ops: Sequence[str]
+
+
+@dataclass(frozen=True)
+class ExpectedFailure:
+    """A check that must fail: if it passes, the run fails. Names may hold `*` and `?`."""
+
+    op: str
+    kernel: str
+    check: str
+    reason: str
+    _: KW_ONLY
+    backend: str = "*"
+    dtype: str = "*"
+    tensorflow: str = ""
+    """The versions that have the defect, such as `<2.22`. Empty is all."""

@@ -1,0 +1,125 @@
+"""What an op says about its tensors: the models that list them and the markers on each."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from pydantic import BaseModel, ConfigDict
+
+from opdock.shapes import parse_dim, parse_shape
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from opdock.schema import Schema
+
+    Tensor: TypeAlias = tf.Tensor
+else:
+    Tensor = Any
+
+TensorLike: TypeAlias = Any
+"""A tensor, a variable, a numpy array or a Python value."""
+
+TensorList: TypeAlias = Sequence[Any]
+
+
+class Tensors(BaseModel):
+    """An op's inputs or outputs, in TensorFlow's order."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, protected_namespaces=()
+    )
+
+    if TYPE_CHECKING:
+        # `call` returns a named tuple with these fields.
+        def __iter__(self) -> Iterator[Any]: ...  # type: ignore[override]
+        def __getitem__(self, index: int | slice) -> Any: ...
+        def __len__(self) -> int: ...
+        def _asdict(self) -> dict[str, Any]: ...
+
+
+class Edges(Tensors):
+    """Mixed with an op's inputs and outputs, tells type checkers the names on its Inst."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def op(self) -> tf.Operation: ...
+        @property
+        def schema(self) -> Schema: ...  # type: ignore[override]
+
+
+class Conditional:
+    """A marker that holds only for some attribute values: one value, or a tuple of them."""
+
+    def __init__(self, **when: object) -> None:
+        self.when = {k: v if isinstance(v, tuple) else (v,) for k, v in when.items()}
+
+    def holds(self, attrs: Mapping[str, Any]) -> bool:
+        return all(attrs[name] in values for name, values in self.when.items())
+
+    @property
+    def condition(self) -> str:
+        return " and ".join(
+            f"{name}={' or '.join(map(repr, values))}" for name, values in self.when.items()
+        )
+
+
+class Shape(Conditional):
+    """A symbolic shape. Of several, the first that holds counts; with none, any shape fits.
+
+    `""` is a scalar, `?` is any size, and a last entry `*name` is any number of sizes.
+    """
+
+    def __init__(self, text: str, /, **when: object) -> None:
+        super().__init__(**when)
+        self.signature = parse_shape(text)
+
+
+class Opaque(Conditional):
+    """The kernel chooses this tensor's shape and content, so nothing checks or compares them."""
+
+
+@dataclass(frozen=True)
+class DType:
+    """A fixed dtype, or the name of a `TypeAttr`. An unmarked tensor has `DType("T")`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Count:
+    """A list of tensors, whose length is the attribute `name`."""
+
+    name: str
+    minimum: int = 1
+
+
+@dataclass(frozen=True)
+class Resource:
+    """A variable. The other markers describe its value."""
+
+    changed: bool = True
+
+
+@dataclass(frozen=True)
+class Size:
+    """A scalar integer input whose value is the size `name`."""
+
+    name: str
+    minimum: int = 0
+
+
+class Within:
+    """Every element of an integer input lies from `low` to `high`, both included."""
+
+    def __init__(self, low: int | str, high: int | str) -> None:
+        self.low, self.high = parse_dim(str(low)), parse_dim(str(high))
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """The range that the conformance kit draws this input from. It restricts no caller."""
+
+    low: float
+    high: float

@@ -1,0 +1,346 @@
+"""One call of an op, held against its schema. All is known here; `runtime.guards` adds the rest."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from opdock.attrs import TypeAttr
+from opdock.dtypes import dtype_name
+from opdock.errors import SchemaError
+from opdock.naming import free_name
+from opdock.schema import Arg, Schema
+from opdock.shapes import Dim, Signature, StaticShape, show_shape
+
+
+class Operand(NamedTuple):
+    """An input tensor. For a variable, `tensor` is its handle and the rest describe its value."""
+
+    tensor: Any
+    dtype: str
+    shape: StaticShape
+    device: str = ""
+
+
+class Bounds(NamedTuple):
+    """The check of a `Within` input, which a cached plan repeats on every call."""
+
+    op: str
+    arg: Arg
+    low: int
+    high: int
+    meaning: str
+
+    def check(self, label: str, values: np.ndarray) -> None:
+        if values.size and (values.min() < self.low or values.max() > self.high):
+            at = np.argwhere((values < self.low) | (values > self.high))[0]
+            where = str(at.tolist()) if at.size else ""
+            raise SchemaError(
+                f"{self.op}: {label}{where} is {values[tuple(at)]}, "
+                f"expected {self.low} to {self.high}{self.meaning}"
+            )
+
+
+class Invocation:
+    """What an op's rules and a kernel's `defects` see of a call.
+
+    A size or a value is a Python or numpy one where it is known, and a tensor where it is
+    unknown until run time. Arithmetic and `<`, `<=`, `&`, `|` work on both; for `==` use `equal`.
+    """
+
+    def __init__(self, schema: Schema, attrs: Mapping[str, Any], operands: Mapping[str, Any]):
+        self.schema = schema
+        self.attrs = dict(attrs)
+        """Every attribute, inferred ones too. A rule may work out one that is not `is_set`."""
+        self.sizes: dict[str, Any] = {}
+        """The named sizes. A rule may add some for the outputs' shapes to use."""
+        self.reads_values = False
+        self.bounds: list[Bounds] = []
+        self._set = frozenset(attrs)
+        self._operands = operands
+        self._sources: dict[str, str] = {}
+        self._ranks: dict[str, int] = {}
+        self._output_shapes: dict[str, Any] = {}
+
+    @classmethod
+    def of_arrays(cls, schema: Schema, attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> Self:
+        """Validate numpy inputs, with an array in place of each variable."""
+        schema.check_input_names(inputs)
+        operands = {
+            name: arg.map(lambda a: Operand(a, dtype_name(a.dtype), a.shape), inputs[name])
+            for name, arg in schema.input_args.items()
+        }
+        return cls(schema, attrs, operands).validate()
+
+    @classmethod
+    def hypothetical(cls, schema: Schema, attrs: Mapping[str, Any], dtype: str | None) -> Self:
+        """A call with no inputs, of which only the attributes are known."""
+        defaults = {name: a.default for name, a in schema.attributes.items() if not a.required}
+        return cls(schema, {**defaults, **attrs, "T": dtype}, {})
+
+    def validate(self) -> Self:
+        self.attrs = self.schema.complete(self.attrs)
+        self._check_counts()
+        self._check_dtypes()
+        self._check_shapes()
+        self._check_ranges()
+        for rule in self.schema.rules:
+            rule(self)
+        return self
+
+    # For rules.
+
+    def is_set(self, attr: str) -> bool:
+        return attr in self._set
+
+    def shape(self, name: str, index: int | None = None) -> tuple[Any, ...] | None:
+        """The sizes of an input, or of a list's element. None if not even the rank is known."""
+        return self._operand(name, index).shape
+
+    def element_count(self, name: str, index: int | None = None) -> Any:
+        return math.prod(self.shape(name, index) or ())
+
+    def known_value(self, name: str, index: int | None = None) -> np.ndarray | None:
+        """The value of an input, or None if it is unknown until run time."""
+        self.reads_values = True
+        return self._known(self._operand(name, index)) if name in self._operands else None
+
+    def value(self, name: str, index: int | None = None) -> Any:
+        known = self.known_value(name, index)
+        return self._operand(name, index).tensor if known is None else known
+
+    def equal(self, a: Any, b: Any) -> Any:
+        """Elementwise `==`, which on tensors of a v1 Graph compares identity."""
+        return (a <= b) & (a >= b)
+
+    def require(self, condition: Any, message: str, *values: Any) -> None:
+        """Refuse the call unless all of `condition` holds. Each `{}` takes one of `values`."""
+        if not np.all(condition):
+            raise self.refusal(message.format(*values) if values else message)
+
+    def require_shape(
+        self, name: str, expected: Sequence[Any], because: str = "", index: int | None = None
+    ) -> None:
+        """Refuse the call unless the input has this shape. None in `expected` is any size."""
+        label = name if index is None else f"{name}[{index}]"
+        self._require_shape(label, self._operand(name, index), tuple(expected), "", because)
+
+    def set_output_shape(self, name: str, shape: Sequence[Any]) -> None:
+        """Give an output's shape, or for a list output one shape per element."""
+        self._output_shapes[name] = self.schema.output_args[name].map(_static, shape)
+
+    def refusal(self, message: str) -> SchemaError:
+        return SchemaError(f"{self.schema.name}: {message}")
+
+    # What follows from a valid call.
+
+    @property
+    def dtype(self) -> str | None:
+        """T, which selects the kernel."""
+        dtype = self.attrs.get("T")
+        return dtype if isinstance(dtype, str) else None
+
+    @property
+    def kernel_attrs(self) -> dict[str, Any]:
+        inferred = self.schema.inferred
+        return {free_name(k): value for k, value in self.attrs.items() if k not in inferred}
+
+    def dtype_of(self, arg: Arg) -> Any:
+        return self.attrs.get(arg.dtype, arg.dtype)
+
+    def output_shapes(self, arg: Arg) -> list[StaticShape]:
+        """The static shape of each element of an output."""
+        if arg.name in self._output_shapes:
+            return arg.elements(self._output_shapes[arg.name])
+        signature = arg.signature(self.attrs)
+        dims = signature.expand(self._ranks) if signature else None
+        known = self._known_sizes()
+        shape = None if dims is None else _static([dim and dim(known) for dim in dims])
+        count: Any = self.attrs[arg.count.name] if arg.count else 1
+        return [shape] * int(len(count) if arg.is_mixed_list else count)
+
+    # The checks.
+
+    def _check_counts(self) -> None:
+        for arg in self.schema.input_args.values():
+            if arg.count is None:
+                continue
+            operands = self._operands[arg.name]
+            if len(operands) < arg.count.minimum:
+                raise self.refusal(
+                    f"{arg.name} has {len(operands)} tensors, expected at least {arg.count.minimum}"
+                )
+            got = tuple(o.dtype for o in operands) if arg.is_mixed_list else len(operands)
+            self._infer(arg.count.name, got, arg.name, f"{arg.name} has {got} tensors")
+
+    def _check_dtypes(self) -> None:
+        # A variable's dtype cannot give way, so the other inputs take the blame.
+        for arg in sorted(self.schema.input_args.values(), key=lambda arg: arg.resource is None):
+            for label, operand in () if arg.is_mixed_list else self._labelled(arg):
+                found = f"{label} has dtype {operand.dtype}"
+                attr = self.schema.attributes.get(arg.dtype)
+                allowed = attr.allowed if isinstance(attr, TypeAttr) else (arg.dtype,)
+                if attr and arg.dtype in self.attrs:
+                    self._infer(arg.dtype, operand.dtype, label, found)
+                elif allowed and operand.dtype not in allowed:
+                    raise self.refusal(f"{found}, expected {' or '.join(allowed)}")
+                elif attr:
+                    self._infer(arg.dtype, operand.dtype, label, found)
+
+    def _infer(self, attr: str, value: object, source: str, found: str) -> None:
+        if attr not in self.attrs:
+            self.attrs[attr], self._sources[attr] = value, source
+        elif self.attrs[attr] != value:
+            origin = self._sources.get(attr, "the attribute")
+            raise self.refusal(f"{found}, expected {attr} = {self.attrs[attr]} from {origin}")
+
+    def _check_shapes(self) -> None:
+        self.sizes.update({k: v for k, v in self.attrs.items() if type(v) is int})
+        if self.schema.sizes:
+            self.sizes.update(self.schema.sizes(self.attrs))
+        shaped = list(self._shaped())
+        for label, operand, signature in shaped:
+            self._check_rank(label, operand, signature)
+        for arg in self.schema.input_args.values():
+            if arg.size:
+                self._bind_size(arg.name, arg.size.name, arg.size.minimum)
+        self._solve([(label, operand.shape, signature) for label, operand, signature in shaped])
+        self._solve_at_run_time(shaped)
+        for label, operand, signature in shaped:
+            self._check_signature(label, operand, signature)
+
+    def _shaped(self) -> Iterator[tuple[str, Operand, Signature]]:
+        for arg in self.schema.input_args.values():
+            if signature := arg.signature(self.attrs):
+                for label, operand in self._labelled(arg):
+                    yield label, operand, signature
+
+    def _check_rank(self, label: str, operand: Operand, signature: Signature) -> None:
+        if operand.shape is None:
+            return
+        extra = len(operand.shape) - len(signature.dims)
+        if extra < 0 or (extra and signature.rest is None):
+            raise self.refusal(
+                f"{label} has shape {show_shape(operand.shape)}, expected ({signature.text}), "
+                f"of rank {len(signature.dims)}{' or more' if signature.rest else ''}"
+            )
+        if signature.rest and signature.rest not in self._ranks:
+            self._ranks[signature.rest], self._sources[signature.rest] = extra, label
+
+    def _bind_size(self, name: str, size: str, minimum: int) -> None:
+        value = self._scalar(name)
+        self.require(value >= minimum, f"{name} is {{}}, expected at least {minimum}", value)
+        if size in self.sizes:
+            message = f"{name} is {{}}, expected {size} = {{}}"
+            self.require(self.equal(value, self.sizes[size]), message, value, self.sizes[size])
+        else:
+            self.sizes[size], self._sources[size] = value, name
+
+    def _solve(self, shapes: list[tuple[str, tuple[Any, ...] | None, Signature]]) -> None:
+        """Name the sizes: bare names first, then any that a linear expression gives away."""
+        seen = [
+            (dim, size, label)
+            for label, shape, signature in shapes
+            for dim, size in zip(
+                signature.expand(self._ranks) or signature.dims, shape or (), strict=False
+            )
+            if dim is not None and size is not None
+        ]
+        seen.sort(key=lambda entry: not entry[0].is_name)
+        while any(self._solve_one(*entry) for entry in seen):
+            pass
+
+    def _solve_one(self, dim: Dim, size: Any, label: str) -> bool:
+        unknown = [name for name in dim.names if name not in self.sizes]
+        if len(unknown) != 1:
+            return False
+        (name,) = unknown
+        if not dim.is_name:
+            offset, step = (dim({**self.sizes, name: trial}) for trial in (0, 1))
+            if isinstance(step - offset, int) and step == offset:
+                return False
+            size = self._at_least((size - offset) // self._at_least(step - offset, 1), 0)
+        self.sizes[name], self._sources[name] = size, label
+        return True
+
+    def _check_signature(self, label: str, operand: Operand, signature: Signature) -> None:
+        dims = signature.expand(self._ranks) or ()
+        expected = tuple(dim and dim(self.sizes) for dim in dims)
+        names = [name for dim in signature.dims if dim for name in dim.names]
+        because = self._origins(names)
+        if signature.rest and self._sources[signature.rest] != label:
+            because = ", ".join(
+                filter(None, [because, f"{signature.rest} from {self._sources[signature.rest]}"])
+            )
+        self._require_shape(label, operand, expected, f"({signature.text}) = ", because)
+
+    def _require_shape(
+        self, label: str, operand: Operand, expected: tuple[Any, ...], formula: str, because: str
+    ) -> None:
+        shape = operand.shape
+        if shape is not None and (
+            len(shape) != len(expected)
+            or any(
+                isinstance(want, int | np.integer) and size not in (None, want)
+                for size, want in zip(shape, expected, strict=True)
+            )
+        ):
+            raise self.refusal(
+                f"{label} has shape {show_shape(shape)}, expected {formula}"
+                f"{show_shape(_static(expected))}{'; ' if because else ''}{because}"
+            )
+
+    def _check_ranges(self) -> None:
+        for arg in self.schema.input_args.values():
+            if arg.within:
+                low, high = arg.within.low, arg.within.high
+                origins = self._origins([*low.names, *high.names])
+                meaning = f" ({low.text} to {high.text}{'; ' if origins else ''}{origins})"
+                bounds = Bounds(self.schema.name, arg, low(self.sizes), high(self.sizes), meaning)
+                self.bounds.append(bounds)
+                for label, operand in self._labelled(arg):
+                    self._check_bounds(bounds, label, operand)
+
+    def _origins(self, names: list[str]) -> str:
+        known = self._known_sizes()
+        return ", ".join(
+            f"{name}={known[name]} from {self._sources.get(name, 'the attributes')}"
+            if name in known
+            else f"{name} from {self._sources[name]}"
+            for name in dict.fromkeys(names)
+            if name in self.sizes
+        )
+
+    def _known_sizes(self) -> dict[str, int]:
+        return {
+            k: int(size) for k, size in self.sizes.items() if isinstance(size, int | np.integer)
+        }
+
+    def _operand(self, name: str, index: int | None) -> Operand:
+        operand: Operand = self._operands[name] if index is None else self._operands[name][index]
+        return operand
+
+    def _labelled(self, arg: Arg) -> Iterator[tuple[str, Operand]]:
+        return arg.labelled(self._operands[arg.name])
+
+    # Where a traced call differs.
+
+    def _known(self, operand: Operand) -> np.ndarray | None:
+        return np.asarray(operand.tensor)
+
+    def _scalar(self, name: str) -> Any:
+        return int(self.value(name))
+
+    def _at_least(self, size: Any, minimum: int) -> Any:
+        return max(size, minimum)
+
+    def _solve_at_run_time(self, shaped: list[tuple[str, Operand, Signature]]) -> None:
+        pass
+
+    def _check_bounds(self, bounds: Bounds, label: str, operand: Operand) -> None:
+        bounds.check(label, np.asarray(operand.tensor))
+
+
+def _static(shape: Sequence[Any]) -> tuple[int | None, ...]:
+    return tuple(int(size) if isinstance(size, int | np.integer) else None for size in shape)
