@@ -1,0 +1,359 @@
+"""Reading a TPUEmbeddingConfiguration, and checking it into the plain facts that the ops need."""
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from google.protobuf import message, text_format
+
+from opdock import SchemaError
+from opdock_tpu_embedding.algorithms import ALGORITHMS, ALL_SLOTS, Algorithm
+
+Message: TypeAlias = Any
+"""A protobuf message. TensorFlow ships no types for its own."""
+
+MAX_CONFIG_BYTES = 16 << 20
+MAX_CORES = 1 << 16
+_MODES = {1: "inference", 2: "train", 3: "backward_pass_only"}
+_MOD = 1
+_ACCUMULATION_DISABLED = 2
+# The tag of `vocabulary_size`: every binary configuration holds this byte, and no text does.
+_BINARY_MARK = b"\x10"
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: int
+    dimension: int
+    algorithm: Algorithm
+    accumulates: bool
+    optimization: Message
+
+    @property
+    def slot_count(self) -> int:
+        """How many of LoadAll's lists it uses. The accumulation buffer is the last."""
+        return len(self.algorithm.slots) + self.accumulates
+
+    @property
+    def hyperparameters(self) -> Message:
+        return getattr(self.optimization, self.algorithm.field)
+
+    def shard_shape(self, shards: int, shard: int) -> tuple[int, int]:
+        quotient, remainder = divmod(self.rows, shards)
+        if shard >= self.rows:
+            raise SchemaError(f"{self.describe(shards, shard)}, would be empty")
+        return quotient + (shard < remainder), self.dimension
+
+    def describe(self, shards: int, shard: int) -> str:
+        return f"shard {shard} of {shards} of table {self.name!r}, which has {self.rows} rows"
+
+    def describe_slots(self) -> str:
+        slots = [*self.algorithm.slots, *["the gradient accumulation buffer"] * self.accumulates]
+        return f"the slots of {self.name!r} are {', '.join(slots)}"
+
+
+@dataclass(frozen=True)
+class Output:
+    """One output of Recv for one core: a feature, or in the legacy form all those of a table."""
+
+    label: str
+    table_id: int
+    shape: tuple[int, ...]
+    """Without the table's dimension."""
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A valid configuration. Two are equal if their messages are."""
+
+    canonical: bytes = field(repr=False)
+    tables: tuple[Table, ...] = field(compare=False)
+    outputs: tuple[Output, ...] = field(compare=False)
+    mode: str
+    hosts: int
+    cores: int
+    cores_per_replica: int
+    """How many cores' batches one Recv joins: more than one only under SPMD."""
+    legacy_batch_size: int
+    """Zero in the feature-descriptor form."""
+    mod_sharding: bool
+    pipelined: bool
+    dynamic_rates: int
+
+    def activation_shapes(self) -> list[tuple[int, ...]]:
+        return [
+            (o.shape[0] * self.cores_per_replica, *o.shape[1:], self.tables[o.table_id].dimension)
+            for o in self.outputs
+        ]
+
+    def slot_shapes(self, slot: int, shards: int, shard: int) -> list[tuple[int, int]]:
+        """The shape of each table's tensor in one list of RetrieveAll."""
+        return [
+            table.shard_shape(shards, shard) if slot < table.slot_count else (0, 0)
+            for table in self.tables
+        ]
+
+    def find_table(self, table_id: int, table_name: str, algorithm: Algorithm) -> int:
+        """The position of the table that a Load or Retrieve op of this algorithm addresses."""
+        check_table_choice(table_id, table_name)
+        names = [table.name for table in self.tables]
+        if table_name and table_name not in names:
+            raise SchemaError(f"table_name is {table_name!r}, expected one of {names}")
+        if table_id >= len(names):
+            raise SchemaError(f"table_id is {table_id}, expected 0 to {len(names) - 1}")
+        position = names.index(table_name) if table_name else table_id
+        if (actual := self.tables[position].algorithm.field) != algorithm.field:
+            raise SchemaError(
+                f"table {names[position]!r} is optimized by {actual}, "
+                f"but this op is for {algorithm.field}"
+            )
+        return position
+
+    def check_shard(self, num_shards: int, shard_id: int) -> None:
+        check_shard_id(num_shards, shard_id)
+        if num_shards != self.hosts:
+            raise SchemaError(
+                f"num_shards is {num_shards}, expected the config's num_hosts, {self.hosts}"
+            )
+
+    def check_table_count(self, count: int) -> None:
+        check_count("NumTables", count, len(self.tables), "one for each table_descriptor")
+
+    def check_output_count(self, name: str, count: int) -> None:
+        each = "table_descriptor" if self.legacy_batch_size else "feature_descriptor"
+        check_count(name, count, len(self.outputs), f"one for each {each}")
+
+    def check_send_counts(self, gradients: int, rates: int) -> None:
+        self.check_output_count("the length of inputs", gradients)
+        why = "one for each dynamic learning rate tag"
+        check_count("the length of learning_rates", rates, self.dynamic_rates, why)
+
+
+def check_count(name: str, count: int, expected: int, why: str) -> None:
+    if count != expected:
+        raise SchemaError(f"{name} is {count}, expected {expected}: {why}")
+
+
+def check_table_choice(table_id: int, table_name: str) -> None:
+    if (table_id >= 0) == bool(table_name):
+        raise SchemaError(
+            "expected exactly one of table_id and table_name, "
+            f"got table_id={table_id} and table_name={table_name!r}"
+        )
+
+
+def check_shard_id(num_shards: int, shard_id: int) -> None:
+    if num_shards < 1:
+        raise SchemaError(f"num_shards is {num_shards}, expected at least 1")
+    if not 0 <= shard_id < num_shards:
+        raise SchemaError(
+            f"shard_id is {shard_id}, expected 0 to {num_shards - 1} as num_shards is {num_shards}"
+        )
+
+
+def read_config(path: str | os.PathLike[str]) -> Message:
+    """The TPUEmbeddingConfiguration in a text or binary file, checked as Configure checks it."""
+    with Path(path).open("rb") as file:
+        data = file.read(MAX_CONFIG_BYTES + 1)
+    try:
+        _check_size(data)
+        proto = _from_binary(data) if _BINARY_MARK in data else _from_text(data)
+        parse_config(proto)
+    except SchemaError as error:
+        raise SchemaError(f"{path}: {error}") from None
+    return proto
+
+
+def serialize(config: object) -> bytes:
+    """The bytes of a `config` attribute that was given as bytes or as the message."""
+    if isinstance(config, bytes):
+        return config
+    if isinstance(config, str) and not config:
+        return b""
+    if isinstance(config, message.Message) and isinstance(config, type(_empty_message())):
+        return bytes(config.SerializeToString(deterministic=True))
+    raise SchemaError(
+        f"config is a {type(config).__name__}, expected a TPUEmbeddingConfiguration or its "
+        "serialized bytes; read_config reads one from a file"
+    )
+
+
+def parse_config(config: object) -> Config:
+    """Checks a configuration, given as bytes or as the message. It allocates no table."""
+    return _parse(serialize(config))
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(data: bytes) -> Config:
+    if not data:
+        raise SchemaError("config is empty, expected a TPUEmbeddingConfiguration")
+    _check_size(data)
+    proto = _from_binary(data)
+    _require(proto.mode in _MODES, "mode", proto.mode, "INFERENCE, TRAINING or BACKWARD_PASS_ONLY")
+    strategy = proto.sharding_strategy
+    _require(strategy in (0, _MOD), "sharding_strategy", strategy, "DIV_DEFAULT or MOD")
+    hosts, cores = proto.num_hosts or 1, proto.num_tensor_cores or proto.num_hosts or 1
+    _require(0 < hosts <= MAX_CORES, "num_hosts", hosts, f"1 to {MAX_CORES}")
+    _require(0 < cores <= MAX_CORES, "num_tensor_cores", cores, f"1 to {MAX_CORES}")
+    tables = _tables(proto.table_descriptor, hosts)
+    return Config(
+        canonical=serialize(proto),
+        tables=tables,
+        outputs=_feature_outputs(proto) if proto.feature_descriptor else _legacy_outputs(proto),
+        mode=_MODES[proto.mode],
+        hosts=hosts,
+        cores=cores,
+        cores_per_replica=_cores_per_replica(proto.spmd_sharding, cores),
+        legacy_batch_size=proto.batch_size_per_tensor_core,
+        mod_sharding=strategy == _MOD,
+        pipelined=proto.pipeline_execution_with_tensor_core and _MODES[proto.mode] == "train",
+        dynamic_rates=_count_dynamic_rates(tables),
+    )
+
+
+def _require(holds: object, name: str, value: object, expected: str) -> None:
+    if not holds:
+        raise SchemaError(f"config.{name} is {value}, expected {expected}")
+
+
+def _check_size(data: bytes) -> None:
+    if len(data) > MAX_CONFIG_BYTES:
+        raise SchemaError(f"config is larger than the limit of {MAX_CONFIG_BYTES >> 20} MiB")
+
+
+def _empty_message() -> Message:
+    from opdock_tpu_embedding import _tf_private  # Deferred: this import loads TensorFlow.
+
+    return _tf_private.TPUEmbeddingConfiguration()
+
+
+def _from_binary(data: bytes) -> Message:
+    try:
+        return _empty_message().FromString(data)
+    except message.DecodeError as error:
+        raise SchemaError(f"config is no serialized TPUEmbeddingConfiguration: {error}") from None
+
+
+def _from_text(data: bytes) -> Message:
+    try:
+        return text_format.Parse(data.decode("utf-8-sig"), _empty_message())
+    except (UnicodeDecodeError, text_format.ParseError, RecursionError) as error:
+        raise SchemaError(
+            f"config is no TPUEmbeddingConfiguration in UTF-8 text: {error}"
+        ) from None
+
+
+def _tables(descriptors: Sequence[Message], hosts: int) -> tuple[Table, ...]:
+    _require(descriptors, "table_descriptor", "empty", "at least one table")
+    tables: dict[str, Table] = {}
+    for position, descriptor in enumerate(descriptors):
+        at, name = f"table_descriptor[{position}]", descriptor.name
+        rows, dimension = descriptor.vocabulary_size, descriptor.dimension
+        _require(name and name not in tables, f"{at}.name", repr(name), "a name of its own")
+        _require(rows >= hosts, f"{at}.vocabulary_size", rows, f"at least num_hosts, {hosts}")
+        _require(dimension > 0, f"{at}.dimension", dimension, "at least 1")
+        optimization, at = descriptor.optimization_parameters, f"{at}.optimization_parameters"
+        accumulates = optimization.gradient_accumulation_status != _ACCUMULATION_DISABLED
+        algorithm = _algorithm(optimization, accumulates, at)
+        _check_optimization(optimization, accumulates, at)
+        tables[name] = Table(name, rows, dimension, algorithm, accumulates, optimization)
+    return tuple(tables.values())
+
+
+def _algorithm(optimization: Message, accumulates: bool, at: str) -> Algorithm:
+    name = optimization.WhichOneof("parameters")
+    if name != "user_defined_program":
+        _require(name in ALGORITHMS, at, name or "without an algorithm", "one such as adagrad")
+        return ALGORITHMS[name]
+    count = len(optimization.user_defined_program.program.host_program_shape.result.tuple_shapes)
+    most = len(ALL_SLOTS) - accumulates
+    _require(0 < count <= most, f"{at}.{name}", f"a program of {count} outputs", f"1 to {most}")
+    return Algorithm(name, ALL_SLOTS[:count])
+
+
+def bounds(limits: Message) -> tuple[float, float]:
+    """The lower and upper end of a ClippingLimits. An absent one is infinite; zero is a bound."""
+    return (
+        limits.lower.value if limits.HasField("lower") else -math.inf,
+        limits.upper.value if limits.HasField("upper") else math.inf,
+    )
+
+
+def _check_optimization(optimization: Message, accumulates: bool, at: str) -> None:
+    for name in ("clipping_limits", "gradient_clipping_limits"):
+        lower, upper = bounds(getattr(optimization, name))
+        _require(lower <= upper, f"{at}.{name}", [lower, upper], "lower <= upper")
+    for name, used in (
+        ("gradient_clipping_limits", optimization.gradient_clipping_limits.ListFields()),
+        ("adam.use_non_lazy_adam", optimization.adam.use_non_lazy_adam),
+    ):
+        status = f"{at}.gradient_accumulation_status"
+        _require(accumulates or not used, status, "DISABLED", f"ENABLED, which {name} needs")
+    if (quantization := optimization.simulated_quantization).enabled:
+        at, buckets = f"{at}.simulated_quantization", quantization.num_buckets
+        lower, upper = bounds(quantization.clipping_limits)
+        _require(buckets >= 2, f"{at}.num_buckets", buckets, "at least 2")
+        finite = -math.inf < lower < upper < math.inf
+        _require(finite, f"{at}.clipping_limits", [lower, upper], "finite, with lower < upper")
+
+
+def _legacy_outputs(proto: Message) -> tuple[Output, ...]:
+    batch, expected = proto.batch_size_per_tensor_core, "at least 1 without a feature_descriptor"
+    _require(batch > 0, "batch_size_per_tensor_core", batch, expected)
+    outputs = []
+    for position, table in enumerate(proto.table_descriptor):
+        count = table.num_features
+        _require(count > 0, f"table_descriptor[{position}].num_features", count, expected)
+        outputs.append(Output(f"feature {position}", position, (batch * count,)))
+    return tuple(outputs)
+
+
+def _feature_outputs(proto: Message) -> tuple[Output, ...]:
+    batch, unset = proto.batch_size_per_tensor_core, "0 beside a feature_descriptor"
+    _require(batch == 0, "batch_size_per_tensor_core", batch, unset)
+    outputs, last = [], len(proto.table_descriptor) - 1
+    for position, feature in enumerate(proto.feature_descriptor):
+        at, shape = f"feature_descriptor[{position}]", list(feature.input_shape)
+        _require(0 <= feature.table_id <= last, f"{at}.table_id", feature.table_id, f"0 to {last}")
+        _require(shape and min(shape) > 0, f"{at}.input_shape", shape, "one or more sizes above 0")
+        label = f"feature {position}" + (f" ({feature.name!r})" if feature.name else "")
+        outputs.append(Output(label, feature.table_id, tuple(shape)))
+    used = {output.table_id for output in outputs}
+    for position, table in enumerate(proto.table_descriptor):
+        at = f"table_descriptor[{position}]"
+        _require(table.num_features == 0, f"{at}.num_features", table.num_features, unset)
+        unused = f"{table.name!r}, which no feature uses"
+        _require(position in used, at, unused, f"a feature_descriptor with table_id {position}")
+    return tuple(outputs)
+
+
+def _cores_per_replica(spmd: Message, cores: int) -> int:
+    if not spmd.enabled:
+        return 1
+    count: int = spmd.num_cores_per_replica
+    expected = f"a divisor of num_tensor_cores, {cores}"
+    _require(
+        count > 0 and cores % count == 0, "spmd_sharding.num_cores_per_replica", count, expected
+    )
+    return 1 if spmd.use_manual_partitioning else count
+
+
+def _count_dynamic_rates(tables: Sequence[Table]) -> int:
+    tags = set()
+    for table in tables:
+        if table.optimization.learning_rate.HasField("dynamic"):
+            tags.add(table.optimization.learning_rate.dynamic.tag)
+        if table.optimization.frequency_aware_adagrad.HasField("step_counter"):
+            tags.add(table.hyperparameters.step_counter.tag)
+    name = "table_descriptor[*].optimization_parameters.learning_rate.dynamic.tag"
+    _require(tags == set(range(len(tags))), name, sorted(tags), "tags from 0 up, with no gap")
+    return len(tags)

@@ -1,0 +1,76 @@
+"""One shard of a table: its variables, and the work that is done on their device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from opdock_tpu_embedding._tf_private import ResourceVariable
+from opdock_tpu_embedding.config import Table
+from opdock_tpu_embedding.engine import rules
+from opdock_tpu_embedding.engine.batches import Array
+
+# A rule's temporaries cover this many elements, so they fit in the cache for any table.
+_BLOCK_ELEMENTS = 1 << 17
+
+
+class Shard:
+    def __init__(self, table: Table, device: str, values: Sequence[tf.Tensor]) -> None:
+        """`values` holds each slot, and may end with the accumulation buffer."""
+        self._table = table
+        with tf.device(device):
+            # tf.Variable would be mirrored inside a distribution strategy's scope.
+            self._stored = [ResourceVariable(value, trainable=False) for value in values]
+        self.slots = self._stored[: len(table.algorithm.slots)]
+        self.device: str = self.slots[0].device
+        for slot in self.slots:
+            # A variable shares its first value's memory until a sparse access makes it copy that.
+            # Now is the time, or the first step would allocate a whole table.
+            self._gather(slot, np.zeros(0, np.int64))
+
+    def read(self, count: int) -> list[tf.Tensor]:
+        """Copies of the first `count` slots."""
+        with tf.device(self.device):
+            return [variable.read_value() for variable in self._stored[:count]]
+
+    def rows(self, local_ids: Array) -> tf.Tensor:
+        return self._gather(self.slots[0], local_ids)
+
+    def update(self, local_ids: Array, gradients: tf.Tensor, rate: float) -> None:
+        """One optimizer step on distinct rows."""
+        with tf.device(self.device):
+            if self._table.optimization.adam.use_non_lazy_adam:
+                self._update_every_row(local_ids, gradients, rate)
+            elif self._table.algorithm.field == "adagrad" and rules.is_bare(self._table):
+                # The commonest rule has a kernel that needs one pass over memory, not eight.
+                parameters, accumulators = (slot.handle for slot in self.slots)
+                tf.raw_ops.ResourceSparseApplyAdagrad(
+                    var=parameters, accum=accumulators, lr=rate, grad=gradients, indices=local_ids
+                )
+            else:
+                for block in self._blocks(len(local_ids)):
+                    self._apply_rule(local_ids[block], gradients[block], rate)
+
+    def _update_every_row(self, local_ids: Array, gradients: tf.Tensor, rate: float) -> None:
+        for block in self._blocks(self.slots[0].shape[0]):
+            hits = np.flatnonzero((local_ids >= block.start) & (local_ids < block.stop))
+            dense = tf.math.unsorted_segment_sum(
+                tf.gather(gradients, hits), local_ids[hits] - block.start, block.stop - block.start
+            )
+            self._apply_rule(tf.range(block.start, block.stop, dtype=tf.int64), dense, rate)
+
+    def _blocks(self, rows: int) -> list[slice]:
+        size = max(1, _BLOCK_ELEMENTS // self._table.dimension)
+        return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+    def _apply_rule(self, local_ids: Array | tf.Tensor, gradients: tf.Tensor, rate: float) -> None:
+        indices = tf.convert_to_tensor(local_ids)
+        before = [self._gather(slot, indices) for slot in self.slots]
+        after = rules.updated(self._table, rate, gradients, before)
+        for slot, rows in zip(self.slots, after, strict=True):
+            tf.raw_ops.ResourceScatterUpdate(resource=slot.handle, indices=indices, updates=rows)
+
+    @staticmethod
+    def _gather(slot: tf.Variable, local_ids: Array | tf.Tensor) -> tf.Tensor:
+        # An op on a resource runs where the resource is, so only these rows leave its device.
+        return tf.raw_ops.ResourceGather(resource=slot.handle, indices=local_ids, dtype=tf.float32)

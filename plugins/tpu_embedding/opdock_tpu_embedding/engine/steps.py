@@ -1,0 +1,122 @@
+"""The order of Enqueue, Recv and Send on all cores. No table is touched here.
+
+A replica is what one Recv or Send serves: one core, or under SPMD several. Each replica numbers its
+training batches from 0, and the batches with one number make a step, which is complete when all
+replicas have sent their gradients.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opdock import NotReadyError, SchemaError
+from opdock_tpu_embedding.config import Config
+from opdock_tpu_embedding.engine.batches import Lookup
+
+
+@dataclass(frozen=True)
+class Batch:
+    mode: str
+    lookups: Sequence[Lookup]
+
+
+@dataclass(frozen=True)
+class Sent:
+    """What one replica adds to a step."""
+
+    batches: Sequence[Batch]
+    gradients: Sequence[Any]
+    rates: Sequence[float]
+
+
+@dataclass
+class _Replica:
+    received: int = 0
+    awaiting_send: deque[list[Batch]] = field(default_factory=deque)
+
+    @property
+    def sent(self) -> int:
+        return self.received - len(self.awaiting_send)
+
+
+class Steps:
+    def __init__(self, config: Config) -> None:
+        self._width = config.cores_per_replica
+        self._lag = int(config.pipelined)
+        self._queues: defaultdict[int, deque[Batch]] = defaultdict(deque)
+        self._replicas = [_Replica() for _ in range(config.cores // self._width)]
+        self._unapplied: defaultdict[int, dict[int, Sent]] = defaultdict(dict)
+        self._applied = 0
+
+    def enqueue(self, core: int, batch: Batch) -> None:
+        self._queues[core].append(batch)
+
+    def check_receive(self, replica: int) -> tuple[list[Batch], int]:
+        """The batches that Recv would take, and how many steps their lookups must see applied."""
+        if idle := [core for core in self._cores(replica) if not self._queues[core]]:
+            raise NotReadyError(
+                f"nothing is queued for core {idle[0]}, so a TPU would wait for ever. "
+                "Run an Enqueue op for that core first"
+            )
+        batches = self._heads(replica)
+        step = self._replicas[replica].received
+        if batches[0].mode == "backward_pass_only":
+            raise SchemaError(
+                "the config's mode is BACKWARD_PASS_ONLY, which has a Send but no Recv"
+            )
+        visible = max(0, step - self._lag) if batches[0].mode == "train" else step
+        for other, state in enumerate(self._replicas):
+            if state.sent < visible:
+                raise NotReadyError(
+                    f"core {other * self._width} has not run SendTPUEmbeddingGradients for "
+                    f"training step {state.sent}, so a TPU would wait. A training batch needs a "
+                    "Send on every core; with mode_override='inference' a batch needs none"
+                )
+            if state.received < step:
+                raise NotReadyError(
+                    f"core {other * self._width} has not received training step {state.received} "
+                    "yet, so a TPU would wait: pipelined cores stay within one step of each other"
+                )
+        return batches, visible
+
+    def receive(self, replica: int) -> None:
+        batches = [self._queues[core].popleft() for core in self._cores(replica)]
+        if batches[0].mode != "inference":
+            self._replicas[replica].received += 1
+            self._replicas[replica].awaiting_send.append(batches)
+
+    def check_send(self, replica: int) -> None:
+        if not (self._replicas[replica].awaiting_send or self._is_backward_only(replica)):
+            raise NotReadyError(
+                f"core {replica * self._width} has no training batch that awaits gradients, so a "
+                "TPU would wait for ever. Each Send follows one RecvTPUEmbeddingActivations of a "
+                "training batch; an inference batch takes no Send"
+            )
+
+    def send(self, replica: int, gradients: Sequence[Any], rates: Sequence[float]) -> None:
+        state = self._replicas[replica]
+        if not state.awaiting_send:
+            self.receive(replica)
+        step = state.sent
+        self._unapplied[step][replica] = Sent(state.awaiting_send.popleft(), gradients, rates)
+
+    def take_complete(self, limit: float = float("inf")) -> Iterable[list[Sent]]:
+        """Hands over, in order, the complete steps below `limit` that are not applied yet."""
+        while self._applied < limit and len(self._unapplied[self._applied]) == len(self._replicas):
+            step = self._unapplied.pop(self._applied)
+            self._applied += 1
+            yield [step[replica] for replica in sorted(step)]
+
+    def _cores(self, replica: int) -> range:
+        return range(replica * self._width, (replica + 1) * self._width)
+
+    def _heads(self, replica: int) -> list[Batch]:
+        batches = [self._queues[core][0] for core in self._cores(replica)]
+        if len(modes := {batch.mode for batch in batches}) > 1:
+            raise SchemaError(f"the cores of one replica have batches of modes {sorted(modes)}")
+        return batches
+
+    def _is_backward_only(self, replica: int) -> bool:
+        is_queued = all(self._queues[core] for core in self._cores(replica))
+        return is_queued and self._heads(replica)[0].mode == "backward_pass_only"

@@ -1,0 +1,129 @@
+"""A whole table: routes ids to shards, combines rows into activations and sums gradients."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from opdock_tpu_embedding.config import Config, Table
+from opdock_tpu_embedding.engine import rules
+from opdock_tpu_embedding.engine.batches import Array, Lookup, occurrence_numbers
+from opdock_tpu_embedding.engine.shards import Shard
+
+
+class ShardedTable:
+    def __init__(self, config: Config, table: Table) -> None:
+        self.table = table
+        self.shards: dict[int, Shard] = {}
+        self._config = config
+
+    def read(self, shard_id: int, count: int) -> list[tf.Tensor]:
+        """The first `count` slots of a shard, of which the last may be the accumulation buffer."""
+        shard = self.shards.get(shard_id)
+        values = shard.read(count) if shard else self._unloaded(shard_id)[:count]
+        if len(values) < count:
+            # TensorFlow marks "no gradient here" with the float whose bit pattern is 1.
+            values.append(tf.bitcast(tf.ones(values[0].shape, tf.int32), tf.float32))
+        return values
+
+    def activations(self, lookups: Sequence[tuple[Lookup, int]], host: str) -> list[tf.Tensor]:
+        """The (cells, dimension) result of each lookup, given with its number of cells."""
+        fetched = self._rows([lookup.ids for lookup, _ in lookups], host)
+        results = []
+        for (lookup, cells), stored in zip(lookups, fetched, strict=True):
+            rows = _scaled(rules.quantized(self.table, stored), lookup)
+            if lookup.cells is not None:
+                rows = tf.math.unsorted_segment_sum(rows, lookup.cells, cells)
+            results.append(rows)
+        return results
+
+    def train(self, gradients: Sequence[tuple[Lookup, tf.Tensor]], rate: float, host: str) -> None:
+        """One step, from the gradient of each lookup's activations on every core."""
+        ids = np.concatenate([lookup.ids for lookup, _ in gradients])
+        rows = tf.concat([self._row_gradients(*pair) for pair in gradients], axis=0)
+        if self.table.accumulates or self._is_linear():
+            distinct, groups = tf.unique(ids)
+            if distinct.shape[0] < len(ids):
+                rows = tf.math.unsorted_segment_sum(rows, groups, distinct.shape[0])
+            self._update(distinct.numpy(), rows, rate, host)
+            return
+        numbers = occurrence_numbers(ids)
+        order = np.argsort(numbers, kind="stable")
+        for positions in np.split(order, np.cumsum(np.bincount(numbers))[:-1]):
+            self._update(ids[positions], tf.gather(rows, positions), rate, host)
+
+    def _is_linear(self) -> bool:
+        """Whether one update by a sum equals an update by each term."""
+        is_sgd = self.table.algorithm.field == "stochastic_gradient_descent"
+        return is_sgd and rules.is_bare(self.table)
+
+    def _row_gradients(self, lookup: Lookup, gradient: tf.Tensor) -> tf.Tensor:
+        if gradient.shape.rank != 2:
+            gradient = tf.reshape(gradient, (-1, self.table.dimension))
+        return _scaled(
+            gradient if lookup.cells is None else tf.gather(gradient, lookup.cells), lookup
+        )
+
+    def _update(self, ids: Array, gradients: tf.Tensor, rate: float, host: str) -> None:
+        for shard_id, positions, local_ids in self._routes(ids):
+            if not (len(positions) or self.table.optimization.adam.use_non_lazy_adam):
+                continue
+            if shard_id not in self.shards:
+                self.shards[shard_id] = Shard(self.table, host, self._unloaded(shard_id))
+            own = gradients if len(positions) == len(ids) else tf.gather(gradients, positions)
+            self.shards[shard_id].update(local_ids, own, rate)
+
+    def _rows(self, id_lists: Sequence[Array], host: str) -> list[tf.Tensor]:
+        if self._config.hosts == 1 and (only := self.shards.get(0)) and only.device == host:
+            return [only.rows(ids) for ids in id_lists]
+        # Each distinct row is fetched once, in one request to each shard.
+        distinct, inverse = np.unique(np.concatenate(id_lists), return_inverse=True)
+        places, parts = [np.zeros(0, np.int32)], [tf.zeros((0, self.table.dimension))]
+        for shard_id, positions, local_ids in self._routes(distinct):
+            if len(positions):
+                places.append(positions.astype(np.int32))
+                parts.append(self._shard_rows(shard_id, local_ids))
+        rows = tf.dynamic_stitch(places, parts)
+        ends = np.cumsum([len(ids) for ids in id_lists])
+        return [tf.gather(rows, indices) for indices in np.split(inverse, ends[:-1])]
+
+    def _shard_rows(self, shard_id: int, local_ids: Array) -> tf.Tensor:
+        if shard_id in self.shards:
+            return self.shards[shard_id].rows(local_ids)
+        self._warn_unloaded(shard_id)
+        return tf.zeros((len(local_ids), self.table.dimension))
+
+    def _routes(self, ids: Array) -> Iterator[tuple[int, Array, Array]]:
+        """For each shard: its number, the positions of its ids, and their rows within it."""
+        shards = self._config.hosts
+        if shards == 1:
+            yield 0, np.arange(len(ids)), ids
+            return
+        if self._config.mod_sharding:
+            local_ids, owners = np.divmod(ids, shards)
+        else:
+            quotient, remainder = divmod(self.table.rows, shards)
+            starts = np.arange(shards) * quotient + np.minimum(np.arange(shards), remainder)
+            owners = np.searchsorted(starts, ids, side="right") - 1
+            local_ids = ids - starts[owners]
+        order = np.argsort(owners, kind="stable")
+        ends = np.cumsum(np.bincount(owners, minlength=shards))
+        for shard_id, positions in enumerate(np.split(order, ends[:-1])):
+            yield shard_id, positions, local_ids[positions]
+
+    def _unloaded(self, shard_id: int) -> list[tf.Tensor]:
+        self._warn_unloaded(shard_id)
+        zeros = tf.zeros(self.table.shard_shape(self._config.hosts, shard_id))
+        return [zeros] * len(self.table.algorithm.slots)
+
+    def _warn_unloaded(self, shard_id: int) -> None:
+        warnings.warn(
+            f"shard {shard_id} of table {self.table.name!r} was never loaded. "
+            "It holds zeros here; on a TPU its contents are undefined",
+            stacklevel=1,
+        )
+
+
+def _scaled(rows: tf.Tensor, lookup: Lookup) -> tf.Tensor:
+    return rows if lookup.scales is None else rows * lookup.scales[:, None]

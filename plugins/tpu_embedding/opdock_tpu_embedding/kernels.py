@@ -1,0 +1,319 @@
+"""The `emulated` kernels. Each hands its inputs to the engine, now or when its graph runs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from opdock import OpdockError
+from opdock_tpu_embedding import devices
+from opdock_tpu_embedding.algorithms import ALL_SLOTS, WITH_OWN_OPS, Algorithm
+from opdock_tpu_embedding.config import Config, check_count, parse_config, serialize
+from opdock_tpu_embedding.cores import Caller
+from opdock_tpu_embedding.emulator import Emulator, locked
+from opdock_tpu_embedding.engine import batches
+
+Tensors: TypeAlias = Sequence[tf.Tensor]
+Done: TypeAlias = tf.Operation | None
+"""What an op with no outputs returns: its node in a graph, and None eagerly."""
+
+_NOTHING = np.zeros(0)
+
+
+def _on_engine(
+    op: str,
+    action: Callable[..., Tensors | None],
+    inputs: Any = (),
+    dtypes: Sequence[tf.DType] = (),
+) -> Any:
+    """Runs `action(emulator, caller, *inputs)`, where `inputs` is a nest of tensors."""
+    caller = Caller.current()
+    flat = tf.nest.flatten(inputs)
+
+    def run(*values: tf.Tensor) -> Tensors | None:
+        try:
+            with locked() as emulator, tf.device(devices.host_cpu()):
+                return action(emulator, caller, *tf.nest.pack_sequence_as(inputs, values))
+        except OpdockError as error:
+            raise type(error)(f"{op}: {error}") from None
+
+    def run_in_graph(*values: tf.Tensor) -> Tensors | None:
+        try:
+            outputs = run(*values)
+        except OpdockError as error:
+            # TensorFlow reports a ValueError as InvalidArgumentError, and others as UnknownError.
+            raise ValueError(str(error)) from None
+        return outputs and _moved(outputs, devices.host_cpu())
+
+    if tf.executing_eagerly():
+        outputs = run(*flat)
+        return outputs and _moved(outputs, caller.device or devices.host_cpu())
+    # Stateful nodes keep their program order in a tf.function. This one must stay in this process
+    # even where a cluster makes another task the default.
+    in_function = tf.compat.v1.executing_eagerly_outside_functions()
+    with tf.device(devices.this_task() if in_function else ""):
+        return tf.py_function(run_in_graph, flat, list(dtypes), name=op)
+
+
+def _moved(tensors: Tensors, device: str) -> Tensors:
+    with tf.device(device):
+        return [tensor if tensor.device == device else tf.identity(tensor) for tensor in tensors]
+
+
+def _tensors(values: Sequence[Any], dtype: tf.DType | None = None) -> list[tf.Tensor]:
+    return [tf.convert_to_tensor(value, dtype) for value in values]
+
+
+def _shaped(tensors: Tensors, shapes: Sequence[Sequence[int | None]]) -> list[tf.Tensor]:
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        tensor.set_shape(shape)
+    return list(tensors)
+
+
+def _optional(config: object) -> Config | None:
+    return parse_config(config) if config is not None and serialize(config) else None
+
+
+def configure(*, config: bytes) -> Done:
+    parsed = parse_config(config)
+    return _on_engine(
+        "ConfigureTPUEmbedding", lambda emulator, _: emulator.configure(parsed, devices.host_cpu())
+    )
+
+
+def is_initialized(*, config: bytes = b"") -> tf.Tensor:
+    def action(emulator: Emulator, _: Caller) -> Tensors:
+        return [tf.constant(emulator.is_configured)]
+
+    return _shaped(_on_engine("IsTPUEmbeddingInitialized", action, (), [tf.bool]), [()])[0]
+
+
+def load_kernel(algorithm: Algorithm) -> Callable[..., Done]:
+    def load(
+        *,
+        num_shards: int,
+        shard_id: int,
+        table_id: int = -1,
+        table_name: str = "",
+        config: bytes | None = None,
+        **slots: tf.Tensor,
+    ) -> Done:
+        parsed = _optional(config)
+
+        def action(emulator: Emulator, caller: Caller, *values: tf.Tensor) -> None:
+            machine = emulator.machine(parsed)
+            machine.config.check_shard(num_shards, shard_id)
+            position = machine.config.find_table(table_id, table_name, algorithm)
+            machine.load(caller, position, shard_id, values)
+
+        values = _tensors([slots[name] for name in algorithm.slots], tf.float32)
+        return _on_engine(f"LoadTPUEmbedding{algorithm.title}Parameters", action, values)
+
+    return load
+
+
+def retrieve_kernel(algorithm: Algorithm) -> Callable[..., Any]:
+    def retrieve(
+        *,
+        num_shards: int,
+        shard_id: int,
+        table_id: int = -1,
+        table_name: str = "",
+        config: bytes | None = None,
+    ) -> Any:
+        parsed, count = _optional(config), len(algorithm.slots)
+
+        def action(emulator: Emulator, _: Caller) -> Tensors:
+            machine = emulator.machine(parsed)
+            machine.config.check_shard(num_shards, shard_id)
+            position = machine.config.find_table(table_id, table_name, algorithm)
+            return machine.retrieve(position, shard_id)
+
+        op = f"RetrieveTPUEmbedding{algorithm.title}Parameters"
+        slots = _shaped(_on_engine(op, action, (), [tf.float32] * count), [(None, None)] * count)
+        return tuple(slots) if count > 1 else slots[0]
+
+    return retrieve
+
+
+def load_all(*, config: bytes, num_shards: int, shard_id: int, **slots: Tensors) -> Done:
+    parsed = parse_config(config)
+
+    def action(emulator: Emulator, caller: Caller, *lists: Tensors) -> None:
+        parsed.check_shard(num_shards, shard_id)
+        emulator.machine(parsed).load_all(caller, shard_id, lists)
+
+    lists = [_tensors(slots[name], tf.float32) for name in ALL_SLOTS]
+    return _on_engine("LoadAllTPUEmbeddingParameters", action, lists)
+
+
+def retrieve_all(
+    *, NumTables: int, config: bytes, num_shards: int, shard_id: int
+) -> tuple[Tensors, ...]:
+    parsed = parse_config(config)
+    parsed.check_table_count(NumTables)
+
+    def action(emulator: Emulator, _: Caller) -> Tensors:
+        parsed.check_shard(num_shards, shard_id)
+        return emulator.machine(parsed).retrieve_all(shard_id)
+
+    dtypes = [tf.float32] * (len(ALL_SLOTS) * NumTables)
+    flat = _on_engine("RetrieveAllTPUEmbeddingParameters", action, (), dtypes)
+    return tuple(
+        _shaped(
+            flat[slot * NumTables : (slot + 1) * NumTables],
+            parsed.slot_shapes(slot, num_shards, shard_id),
+        )
+        for slot in range(len(ALL_SLOTS))
+    )
+
+
+def _enqueue(
+    op: str,
+    decode: Callable[[Config, Sequence[batches.Entry]], Sequence[batches.Lookup]],
+    lists: tuple[Tensors, Tensors, Tensors],
+    mode_override: tf.Tensor,
+    device_ordinal: int | tf.Tensor,
+) -> Done:
+    for other in lists:
+        check_count(f"{op}: a list's length", len(other), len(lists[1]), "that of the ids' list")
+
+    def action(
+        emulator: Emulator, caller: Caller, mode: tf.Tensor, ordinal: tf.Tensor, *lists: Tensors
+    ) -> None:
+        machine = emulator.machine()
+        check_count("the size of device_ordinal", ordinal.shape.num_elements(), 1, "a scalar")
+        core = caller.core_at(machine.config, ordinal.numpy().item())
+        entries = [batches.Entry(*map(np.array, entry)) for entry in zip(*lists, strict=True)]
+        machine.enqueue(core, mode.numpy(), decode(machine.config, entries))
+
+    scalars = _tensors([mode_override, device_ordinal])
+    return _on_engine(op, action, [*scalars, *map(_tensors, lists)])
+
+
+def enqueue_integer_batch(
+    *, batch: Tensors, mode_override: tf.Tensor, device_ordinal: int = -1
+) -> Done:
+    nothing = [tf.constant(_NOTHING)] * len(batch)
+    return _enqueue(
+        "EnqueueTPUEmbeddingIntegerBatch",
+        lambda config, entries: batches.by_output(config, entries, (), rank_1_is_splits=False),
+        (nothing, batch, nothing),
+        mode_override,
+        device_ordinal,
+    )
+
+
+def by_output_kernel(op: str, indices: str, *, rank_1_is_splits: bool) -> Callable[..., Done]:
+    """The kernel of an op whose lists have an entry for each output; `indices` names the first."""
+
+    def enqueue(
+        *,
+        embedding_indices: Tensors,
+        aggregation_weights: Tensors,
+        mode_override: tf.Tensor,
+        device_ordinal: int | tf.Tensor = -1,
+        combiners: Sequence[str] = (),
+        **first: Tensors,
+    ) -> Done:
+        def decode(config: Config, entries: Sequence[batches.Entry]) -> Sequence[batches.Lookup]:
+            return batches.by_output(config, entries, combiners, rank_1_is_splits=rank_1_is_splits)
+
+        lists = first[indices], embedding_indices, aggregation_weights
+        return _enqueue(op, decode, lists, mode_override, device_ordinal)
+
+    return enqueue
+
+
+def by_feature_kernel(op: str, indices: str, *, ragged: bool) -> Callable[..., Done]:
+    """The kernel of an op with `table_ids`; `indices` names its first list."""
+
+    def enqueue(
+        *,
+        embedding_indices: Tensors,
+        aggregation_weights: Tensors,
+        mode_override: tf.Tensor,
+        table_ids: Sequence[int],
+        device_ordinal: int | tf.Tensor = -1,
+        combiners: Sequence[str] = (),
+        max_sequence_lengths: Sequence[int] = (),
+        num_features: Sequence[int] = (),
+        **first: Tensors,
+    ) -> Done:
+        def decode(config: Config, entries: Sequence[batches.Entry]) -> Sequence[batches.Lookup]:
+            return batches.by_feature(
+                config,
+                entries,
+                combiners,
+                table_ids=table_ids,
+                max_sequence_lengths=max_sequence_lengths,
+                num_features=num_features,
+                ragged=ragged,
+            )
+
+        lists = first[indices], embedding_indices, aggregation_weights
+        return _enqueue(op, decode, lists, mode_override, device_ordinal)
+
+    return enqueue
+
+
+def receive(*, num_outputs: int, config: bytes) -> list[tf.Tensor]:
+    parsed = parse_config(config)
+    parsed.check_output_count("num_outputs", num_outputs)
+
+    def action(emulator: Emulator, caller: Caller) -> Tensors:
+        return emulator.machine(parsed).receive(caller.core(parsed) // parsed.cores_per_replica)
+
+    outputs = _on_engine("RecvTPUEmbeddingActivations", action, (), [tf.float32] * num_outputs)
+    return _shaped(outputs, parsed.activation_shapes())
+
+
+def send(*, inputs: Tensors, learning_rates: Tensors, config: bytes) -> Done:
+    parsed = parse_config(config)
+
+    def action(emulator: Emulator, caller: Caller, gradients: Tensors, rates: Tensors) -> None:
+        replica = caller.core(parsed) // parsed.cores_per_replica
+        emulator.machine(parsed).send(replica, gradients, rates)
+
+    lists = [_tensors(inputs, tf.float32), _tensors(learning_rates, tf.float32)]
+    return _on_engine("SendTPUEmbeddingGradients", action, lists)
+
+
+def activations(
+    *, embedding_variable: tf.Tensor, sliced_activations: tf.Tensor, table_id: int, lookup_id: int
+) -> tf.Tensor:
+    return tf.identity(sliced_activations)
+
+
+def _enqueue_kernels() -> dict[str, Callable[..., Done]]:
+    made = {"EnqueueTPUEmbeddingIntegerBatch": enqueue_integer_batch}
+    op = "EnqueueTPUEmbeddingSparseBatch"
+    made[op] = by_output_kernel(op, "sample_indices", rank_1_is_splits=False)
+    op = "EnqueueTPUEmbeddingSparseTensorBatch"
+    made[op] = by_feature_kernel(op, "sample_indices", ragged=False)
+    for prefix in ("", "Dynamic"):
+        op = f"{prefix}EnqueueTPUEmbeddingRaggedTensorBatch"
+        made[op] = by_feature_kernel(op, "sample_splits", ragged=True)
+        op = f"{prefix}EnqueueTPUEmbeddingArbitraryTensorBatch"
+        made[op] = by_output_kernel(op, "sample_indices_or_row_splits", rank_1_is_splits=True)
+    return made
+
+
+_KERNELS: dict[str, Callable[..., Any]] = {
+    "ConfigureTPUEmbedding": configure,
+    "IsTPUEmbeddingInitialized": is_initialized,
+    "LoadAllTPUEmbeddingParameters": load_all,
+    "RetrieveAllTPUEmbeddingParameters": retrieve_all,
+    "RecvTPUEmbeddingActivations": receive,
+    "SendTPUEmbeddingGradients": send,
+    "TPUEmbeddingActivations": activations,
+    **_enqueue_kernels(),
+    **{f"LoadTPUEmbedding{a.title}Parameters": load_kernel(a) for a in WITH_OWN_OPS.values()},
+    **{
+        f"RetrieveTPUEmbedding{a.title}Parameters": retrieve_kernel(a)
+        for a in WITH_OWN_OPS.values()
+    },
+}
+EMULATED = {op: tf.autograph.experimental.do_not_convert(fn) for op, fn in _KERNELS.items()}
+"""Each op's kernel, by the op's name."""

@@ -1,0 +1,154 @@
+"""A stand-in for TPUStrategy, under which TensorFlow's TPUEmbedding class runs on the emulator."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import tensorflow as tf
+
+from opdock import PlacementError, SchemaError
+from opdock_tpu_embedding import kernels
+from opdock_tpu_embedding._tf_private import tpu_embedding_v2, tpu_embedding_v2_utils
+from opdock_tpu_embedding.algorithms import WITH_OWN_OPS
+from opdock_tpu_embedding.config import serialize
+
+MAX_CORES = 256
+
+_sent_names: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
+"""For each replica of one `strategy.run`, the names that it has given to `apply_gradients`."""
+
+
+class EmulatedTPUStrategy(tf.distribute.MirroredStrategy):  # type: ignore[misc]
+    """One host with `num_cores` cores, each a logical CPU device.
+
+    Create it before TensorFlow runs any op, as devices cannot be added later. From then on
+    `tf.tpu.experimental.embedding.TPUEmbedding` uses the emulator, in the whole process.
+    """
+
+    def __init__(self, num_cores: int = 2) -> None:
+        if not isinstance(num_cores, int) or not 1 <= num_cores <= MAX_CORES:
+            raise SchemaError(
+                f"EmulatedTPUStrategy: num_cores is {num_cores!r}, expected 1 to {MAX_CORES}"
+            )
+        super().__init__(_logical_cpus(num_cores), tf.distribute.ReductionToOneDevice())
+        self.extended.num_hosts = 1
+        self.extended.num_replicas_per_host = num_cores
+        _redirect_tpu_embedding()
+
+
+def _logical_cpus(count: int) -> list[str]:
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    present = len(tf.config.get_logical_device_configuration(cpu) or [cpu])
+    if present < count:
+        try:
+            wanted = [tf.config.LogicalDeviceConfiguration()] * count
+            tf.config.set_logical_device_configuration(cpu, wanted)
+        except RuntimeError:
+            raise PlacementError(
+                f"EmulatedTPUStrategy needs {count} logical CPU devices, and it is too late to add "
+                f"any: TensorFlow's runtime has already started with {present}. Create the "
+                "strategy before the first tensor, variable or op"
+            ) from None
+    return [f"/device:CPU:{index}" for index in range(count)]
+
+
+@functools.cache
+def _redirect_tpu_embedding() -> None:
+    """Rebinds what TPUEmbedding's two modules call. TensorFlow's own ops stay as they are."""
+    module = tpu_embedding_v2
+    module.tpu_ops = tpu_embedding_v2_utils.tpu_ops = _emulated_tpu_ops()
+    module.tpu_strategy = SimpleNamespace(
+        TPUStrategy=EmulatedTPUStrategy, TPUStrategyV2=EmulatedTPUStrategy
+    )
+    module.tpu = SimpleNamespace(
+        initialize_system_for_tpu_embedding=lambda proto: kernels.configure(config=serialize(proto))
+    )
+    # Inside strategy.run each replica enqueues its own batch, and there is no TPU program to leave.
+    module.tpu_replication = SimpleNamespace(outside_compilation=lambda enqueue: enqueue())
+    embedding = module.TPUEmbedding
+    embedding._raise_error_for_incorrect_control_flow_context = lambda _: _replica() is not None
+    # These three read or mark nodes for the TPU compiler, and fail on eager tensors.
+    embedding._raise_error_for_non_direct_inputs = _ignore
+    embedding._raise_error_for_inputs_not_on_cpu = _ignore
+    module._add_key_attr = _ignore
+    _wrap(embedding, "enqueue", _enqueue)
+    _wrap(embedding, "dequeue", _dequeue)
+    _wrap(embedding, "apply_gradients", _apply_gradients)
+    _wrap(tpu_embedding_v2_utils._Optimizer, "_set_optimization_parameters", _set_parameters)
+
+
+def _emulated_tpu_ops() -> SimpleNamespace:
+    per_table = {}
+    for algorithm in WITH_OWN_OPS.values():
+        suffix = f"tpu_embedding_{algorithm.field}_parameters"
+        per_table[f"load_{suffix}"] = kernels.load_kernel(algorithm)
+        per_table[f"retrieve_{suffix}"] = kernels.retrieve_kernel(algorithm)
+    return SimpleNamespace(
+        is_tpu_embedding_initialized=kernels.is_initialized,
+        enqueue_tpu_embedding_arbitrary_tensor_batch=kernels.EMULATED[
+            "EnqueueTPUEmbeddingArbitraryTensorBatch"
+        ],
+        recv_tpu_embedding_activations=kernels.receive,
+        send_tpu_embedding_gradients=kernels.send,
+        **per_table,
+    )
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a method by `wrapper`, which gets the original as its first argument."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+def _replica() -> object | None:
+    return tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+
+
+def _enqueue(
+    original: Callable[..., None],
+    embedding: Any,
+    features: Any,
+    weights: Any = None,
+    training: Any = True,
+    name: str | None = None,
+    device: str | None = None,
+) -> None:
+    if device is not None:
+        # It insists on a TPU's name, though it uses only the index.
+        device = tf.DeviceSpec.from_string(device).replace(device_type="TPU").to_string()
+    if name is not None and (replica := _replica()) and not tf.executing_eagerly():
+        # A TPU's compiler trains a named batch only if gradients of that name are sent. That is
+        # not known until the rest of the step has been traced.
+        sent = _sent_names.setdefault(replica, set())
+        training = tf.py_function(lambda: name in sent, [], tf.bool)
+    original(embedding, features, weights, training, name, device)
+
+
+def _dequeue(original: Callable[..., Any], embedding: Any, name: str | None = None) -> Any:
+    return original(embedding)  # A name makes it read `.op`, which an eager tensor lacks.
+
+
+def _apply_gradients(
+    original: Callable[..., None], embedding: Any, gradients: Any, name: str | None = None
+) -> None:
+    original(embedding, gradients, name)
+    if name is not None and (replica := _replica()):
+        _sent_names.setdefault(replica, set()).add(name)
+
+
+def _set_parameters(original: Callable[..., None], optimizer: Any, parameters: Any) -> None:
+    # TensorFlow assigns this bool to an enum field, which protobuf 7 refuses.
+    optimizer.low_dimensional_packing_status = int(optimizer.low_dimensional_packing_status)
+    original(optimizer, parameters)
