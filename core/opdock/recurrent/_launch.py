@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from opdock.recurrent import _loops
 from opdock.recurrent._cell import Cell, Tensors
-from opdock.recurrent._loops import Extent
+from opdock.recurrent._loops import Extent, size
 from opdock.runtime.xla import xla_allowed
 
 # Up to here an eager loop takes milliseconds, where compiling it would take half a second.
@@ -63,12 +63,6 @@ def backward(
         return _loops.backward(cell, weights, x, state, values, grads, final_grads, extent)
     arguments = (x, state, values, grads, final_grads, extent)
     return _run_compiled(_loops.backward, (cell,), weights, *arguments)
-
-
-def size(tensor: tf.Tensor, axis: int) -> int | tf.Tensor:
-    """A dimension, as a number where it is known."""
-    known = tensor.shape[axis]
-    return tf.shape(tensor)[axis] if known is None else known
 
 
 def _capacity(x: tf.Tensor, compile: bool) -> int | tf.Tensor:

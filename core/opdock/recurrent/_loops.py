@@ -4,11 +4,14 @@ Sequences may hold more steps than are run. The stacked results are as long, and
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from opdock.recurrent._cell import Cell, Tensors
+
+_Reader: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
+_Step: TypeAlias = Callable[[tf.Tensor, Tensors], tuple[Tensors, Tensors]]
 
 
 class Extent(NamedTuple):
@@ -26,10 +29,10 @@ def forward(
     cell: Cell, kept: int | None, weights: Tensors, x: tf.Tensor, state: Tensors, extent: Extent
 ) -> tuple[Tensors, Tensors]:
     """The final state, and the first `kept` values of every step (all of them for None)."""
-    inputs = _unstacked(x)
+    inputs = _reader(x)
 
     def advance(time: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-        x_now = inputs.read(time)
+        x_now = inputs(time)
         if extent.lengths is None:
             values = cell.step(weights, x_now, state)
             return values[: len(state)], values[:kept]
@@ -52,28 +55,29 @@ def backward(
     extent: Extent,
 ) -> tuple[Tensors, Tensors]:
     """The gradient of the initial state, and the cell's terms of every step."""
-    inputs = _unstacked(x)
-    all_values = [_unstacked(value) for value in values]
-    all_grads = [_unstacked(grad) for grad in grads]
+    inputs = _reader(x)
+    all_values = [_reader(value) for value in values]
+    all_grads = [_reader(grad) for grad in grads]
 
     def retreat(time: tf.Tensor, carried: Tensors) -> tuple[Tensors, Tensors]:
-        before = tf.maximum(time - 1, 0)
-        previous = tuple(
-            tf.where(time > 0, stored.read(before), initial)
-            for initial, stored in zip(state, all_values, strict=False)
-        )
         state_grads, terms = cell.step_back(
             weights,
-            inputs.read(time),
-            previous,
-            tuple(stored.read(time) for stored in all_values),
-            _added(carried, tuple(stored.read(time) for stored in all_grads)),
+            inputs(time),
+            _state_before(time, state, all_values),
+            tuple(stored(time) for stored in all_values),
+            _added(carried, tuple(stored(time) for stored in all_grads)),
         )
         if extent.lengths is None:
             return state_grads, terms
         return _masked(time < extent.lengths, extent, state_grads, carried, terms)
 
     return _iterate(retreat, final_grads, x, extent.steps, descending=True)
+
+
+def size(tensor: tf.Tensor, axis: int) -> int | tf.Tensor:
+    """A dimension, as a number where it is known."""
+    known = tensor.shape[axis]
+    return tf.shape(tensor)[axis] if known is None else known
 
 
 def _masked(
@@ -90,14 +94,25 @@ def _added(first: Tensors, second: Tensors) -> Tensors:
     return sums + first[len(sums) :] + second[len(sums) :]
 
 
-def _unstacked(sequence: tf.Tensor) -> tf.TensorArray:
+def _reader(sequence: tf.Tensor) -> _Reader:
+    if tf.executing_eagerly():
+        return list(tf.unstack(sequence)).__getitem__
     # The gradient of `sequence[time]` would be as large as the sequence, at every step.
-    array = tf.TensorArray(sequence.dtype, tf.shape(sequence)[0], clear_after_read=False)
-    return array.unstack(sequence)
+    array = tf.TensorArray(sequence.dtype, size(sequence, 0), clear_after_read=False)
+    read: _Reader = array.unstack(sequence).read
+    return read
+
+
+def _state_before(time: tf.Tensor, initial: Tensors, values: list[_Reader]) -> Tensors:
+    pairs = zip(initial, values, strict=False)
+    if isinstance(time, int):
+        return tuple(stored(time - 1) if time else first for first, stored in pairs)
+    before = tf.maximum(time - 1, 0)
+    return tuple(tf.where(time > 0, stored(before), first) for first, stored in pairs)
 
 
 def _iterate(
-    step: Callable[[tf.Tensor, Tensors], tuple[Tensors, Tensors]],
+    step: _Step,
     carried: Tensors,
     x: tf.Tensor,
     steps: tf.Tensor,
@@ -105,9 +120,9 @@ def _iterate(
     descending: bool,
 ) -> tuple[Tensors, Tensors]:
     """What `step` carries in the end, and its results stacked to the length of `x`."""
-    capacity = tf.shape(x)[0]
+    capacity = size(x, 0)
     if tf.executing_eagerly():
-        return _iterate_eagerly(step, carried, int(capacity), int(steps), descending)
+        return _iterate_eagerly(step, carried, capacity, int(steps), descending)
 
     # The arrays must exist before the loop is traced, so one step is traced for its results.
     specs = tf.TensorSpec([], tf.int32), tuple(map(tf.TensorSpec.from_tensor, carried))
@@ -128,7 +143,7 @@ def _iterate(
 
 
 def _iterate_eagerly(
-    step: Callable[[tf.Tensor, Tensors], tuple[Tensors, Tensors]],
+    step: _Step,
     carried: Tensors,
     capacity: int,
     steps: int,

@@ -6,7 +6,7 @@ from typing import ParamSpec, TypeVar, cast
 
 import tensorflow as tf
 
-from opdock.recurrent._autograph import no_autograph
+from opdock.autograph import unconverted
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,7 +20,7 @@ def in_float32(kernel: Callable[P, R]) -> Callable[P, R]:
     Rounding the state at every step instead would let the error grow with the length.
     """
 
-    @no_autograph
+    @unconverted
     @functools.wraps(kernel)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         dtypes = (value.dtype for value in tf.nest.flatten((args, kwargs)) if tf.is_tensor(value))

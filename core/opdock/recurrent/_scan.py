@@ -5,11 +5,10 @@ from typing import NamedTuple, TypeVar, cast
 
 import tensorflow as tf
 
+from opdock.autograph import unconverted
 from opdock.recurrent import _launch
-from opdock.recurrent._autograph import no_autograph
 from opdock.recurrent._cell import Cell, Tensors
-from opdock.recurrent._launch import size
-from opdock.recurrent._loops import Extent
+from opdock.recurrent._loops import Extent, size
 from opdock.runtime.xla import xla_allowed
 
 S = TypeVar("S")
@@ -38,7 +37,7 @@ class _Inputs(NamedTuple):
     state: Tensors
 
 
-@no_autograph
+@unconverted
 def scan(
     cell: Cell,
     weights: Sequence[tf.Tensor],
@@ -77,7 +76,7 @@ def scan(
     return Scanned(values, _poisoned(final, extent))
 
 
-@no_autograph
+@unconverted
 def scan_backward(
     cell: Cell,
     weights: Sequence[tf.Tensor],
@@ -115,7 +114,7 @@ def _with_backward_pass(
         given = tf.nest.pack_sequence_as(inputs, tensors)
         final, values = forward(given, None if training else outputs)
 
-        @no_autograph
+        @unconverted
         def gradient(*grads: tf.Tensor) -> list[tf.Tensor]:
             grads = tuple(map(tf.convert_to_tensor, grads))
             upstream = Scanned(_of_rank(3, grads[:outputs]), _of_rank(2, grads[outputs:]))
@@ -137,7 +136,7 @@ def _backward(
         cell, weights, x, state, values, *upstream, extent, compile=compile
     )
     steps, rows = size(x, 0), size(x, 0) * size(x, 1)
-    terms = tuple(tf.reshape(term[:steps], [rows, size(term, 2)]) for term in terms)
+    terms = tuple(tf.reshape(_first(steps, term), [rows, size(term, 2)]) for term in terms)
     # Outside the compiled loop, so that a graph drops the products that nobody reads.
     weight_grads, x_grad = cell.gradients(weights, terms)
     grads = Gradients(weight_grads, tf.reshape(x_grad, tf.shape(x)), _poisoned(state_grads, extent))
@@ -170,8 +169,8 @@ def _extent(x: tf.Tensor, lengths: tf.Tensor | None) -> Extent:
     steps = size(x, 0)
     lengths = tf.convert_to_tensor(steps if lengths is None else lengths)
     known = tf.get_static_value(lengths)
-    if x.shape[0] and known is not None and (known == steps).all():
-        return Extent(tf.constant(steps))
+    if known is not None and known.size and 0 < known.min() == known.max() <= (x.shape[0] or 0):
+        return Extent(tf.constant(int(known.max())))
     lengths = tf.broadcast_to(tf.reshape(lengths, [-1, 1]), [size(x, 1), 1])
     valid = (lengths >= 0) & (lengths <= tf.cast(steps, lengths.dtype))
     lengths = tf.cast(lengths, tf.int32)
@@ -189,18 +188,22 @@ def _poisoned(state: Tensors, extent: Extent) -> Tensors:
 
 
 def _reversed(sequence: tf.Tensor, extent: Extent) -> tf.Tensor:
-    if extent.lengths is None:
-        return tf.reverse(sequence, [0])
-    return tf.reverse_sequence(sequence, extent.lengths[:, 0], seq_axis=0, batch_axis=1)
+    lengths = extent.steps if extent.lengths is None else extent.lengths[:, 0]
+    lengths = tf.broadcast_to(lengths, [size(sequence, 1)])
+    return tf.reverse_sequence(sequence, lengths, seq_axis=0, batch_axis=1)
 
 
 def _trimmed(values: Tensors, final: Tensors, inputs: _Inputs) -> Scanned:
     """The loop's results without the padding, and with the sizes that are known."""
     steps, known = size(inputs.x, 0), inputs.x.shape[:2].concatenate([None])
     return Scanned(
-        tuple(tf.ensure_shape(value[:steps], known) for value in values),
+        tuple(tf.ensure_shape(_first(steps, value), known) for value in values),
         _shaped_like(final, inputs.state),
     )
+
+
+def _first(steps: int | tf.Tensor, sequence: tf.Tensor) -> tf.Tensor:
+    return sequence if isinstance(steps, int) and sequence.shape[0] == steps else sequence[:steps]
 
 
 def _detached(structure: S) -> S:

@@ -8,6 +8,9 @@ from tensorflow import Tensor
 
 from opdock.recurrent import Tensors
 
+# In float64 tf.tanh has a custom gradient, which a ported graph could not find.
+Tanh = tf.raw_ops.Tanh
+
 
 class Values(NamedTuple):
     """What a step computes, the state first."""
@@ -41,13 +44,13 @@ class BlockCell:
         z = dict(zip(self.gate_order, blocks, strict=True))
         i = tf.sigmoid(self._peeping(z["i"], wci, cs_prev))
         f = tf.sigmoid(self._peeping(z["f"] + self.forget_bias, wcf, cs_prev))
-        ci = tf.tanh(z["c"])
+        ci = Tanh(x=z["c"])
         cs = i * ci + f * cs_prev
         if self.cell_clip > 0:
             # A select keeps NaN, which minimum and maximum need not do under XLA.
             cs = tf.where(tf.abs(cs) > self.cell_clip, tf.sign(cs) * self.cell_clip, cs)
         o = tf.sigmoid(self._peeping(z["o"], wco, cs))
-        co = tf.tanh(cs)
+        co = Tanh(x=cs)
         return Values(o * co, cs, i, f, o, ci, co)
 
     def gate_gradients(
