@@ -1,0 +1,85 @@
+"""The hooks of the `cudnn` plugin."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opdock import PORTABLE_PRIORITY, Invocation, Kernel, Op, OpSpec, hookimpl
+from opdock_cudnn import reference, samples
+from opdock_cudnn.ops import params, rnn
+
+# On a GPU cuDNN is the faster, so it wins wherever it has no known defect.
+_CUDNN_PRIORITY = PORTABLE_PRIORITY + 100
+
+_FORWARD = (rnn.CudnnRNN, rnn.CudnnRNNV2, rnn.CudnnRNNV3)
+_BACKPROP = (rnn.CudnnRNNBackprop, rnn.CudnnRNNBackpropV2, rnn.CudnnRNNBackpropV3)
+_TO_CANONICAL = (params.CudnnRNNParamsToCanonical, params.CudnnRNNParamsToCanonicalV2)
+_TO_PARAMS = (params.CudnnRNNCanonicalToParams, params.CudnnRNNCanonicalToParamsV2)
+
+
+@hookimpl
+def opdock_ops() -> list[OpSpec]:
+    return [
+        OpSpec(rnn.CudnnRNN, reference=reference.forward, prepare=samples.of_forward),
+        *(
+            OpSpec(op, reference=reference.forward_with_host_reserved, prepare=samples.of_forward)
+            for op in _FORWARD[1:]
+        ),
+        *(
+            OpSpec(
+                op, reference=reference.backprop, prepare=samples.of_backprop, differentiable=False
+            )
+            for op in _BACKPROP
+        ),
+        OpSpec(
+            params.CudnnRNNParamsSize,
+            reference=reference.params_size,
+            prepare=samples.of_sizes,
+            differentiable=False,
+        ),
+        *(
+            OpSpec(op, reference=reference.params_to_canonical, prepare=samples.of_packed)
+            for op in _TO_CANONICAL
+        ),
+        *(
+            OpSpec(op, reference=reference.canonical_to_params, prepare=samples.of_lists)
+            for op in _TO_PARAMS
+        ),
+    ]
+
+
+@hookimpl
+def opdock_kernels() -> list[Kernel]:
+    from opdock_cudnn import defects, kernels  # Deferred: these imports load TensorFlow.
+
+    return [
+        *_both(kernels.forward, defects.of_unlengthed, rnn.CudnnRNN),
+        *_both(kernels.forward_v2, defects.of_unlengthed, rnn.CudnnRNNV2),
+        *_both(kernels.forward_v3, defects.of_v3, rnn.CudnnRNNV3),
+        *_both(kernels.backprop, defects.of_unlengthed, *_BACKPROP[:2]),
+        *_both(kernels.backprop, defects.of_v3, rnn.CudnnRNNBackpropV3),
+        *_both(kernels.params_size, defects.of_params_size, params.CudnnRNNParamsSize),
+        *_both(kernels.params_to_canonical, defects.of_conversion, *_TO_CANONICAL),
+        *_both(kernels.canonical_to_params, defects.of_conversion, *_TO_PARAMS),
+    ]
+
+
+def _both(
+    portable: Callable[..., Any], defects: Callable[[Invocation], str | None], *ops: type[Op]
+) -> list[Kernel]:
+    """The portable and the native kernel of each op."""
+    everywhere = ("cpu", "gpu")
+    return [
+        kernel
+        for name in (op.schema.name for op in ops)
+        for kernel in (
+            Kernel(
+                name,
+                portable,
+                name="portable",
+                backends=everywhere,
+                priority=PORTABLE_PRIORITY,
+                xla=True,
+            ),
+            Kernel.native(name, backends=("gpu",), priority=_CUDNN_PRIORITY, defects=defects),
+        )
+    ]

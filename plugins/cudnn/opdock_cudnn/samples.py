@@ -1,0 +1,60 @@
+"""Steers the kit's samples where sizes, buffers and lists must fit one another."""
+
+import math
+
+import numpy as np
+
+from opdock import Draft
+from opdock_cudnn.geometry import Geometry
+
+_FORWARD_INPUTS = ("input", "input_h", "input_c", "params", "sequence_lengths")
+_MOST_LAYERS = 3
+
+
+def of_sizes(draft: Draft) -> None:
+    _fitted(draft)
+
+
+def of_packed(draft: Draft) -> None:
+    geometry = _fitted(draft)
+    # Some buffers are longer than they need be, as old cuDNN versions made them.
+    draft.sizes["params_size"] = size = geometry.size + int(draft.rng.choice([0, 0, 3]))
+    # Wider weights would saturate the gates, and make a relu network blow up.
+    draft.inputs["params"] = draft.random([size], -0.45, 0.55)
+
+
+def of_lists(draft: Draft) -> None:
+    geometry = _fitted(draft)
+    counts = (geometry.weight_count, geometry.bias_count)
+    weights, biases = geometry.canonical_shapes(*counts)
+    if draft.rng.random() < 0.5:
+        weights = [(math.prod(shape),) for shape in weights]
+    draft.inputs["weights"] = [draft.random(shape) for shape in weights]
+    draft.inputs["biases"] = [draft.random(shape) for shape in biases]
+
+
+def of_forward(draft: Draft) -> None:
+    if draft.attrs["dropout"] and draft.attrs.get("is_training", True):
+        draft.sizes["layers"] = 1  # There dropout must do nothing; `checks` judges the rest.
+    of_packed(draft)
+
+
+def of_backprop(draft: Draft) -> None:
+    of_forward(draft)
+    names = _FORWARD_INPUTS if draft.op.endswith("V3") else _FORWARD_INPUTS[:-1]
+    inputs = {name: draft.draw(name) for name in names}
+    outputs = draft.run(draft.op.replace("Backprop", ""), draft.attrs, inputs)
+    draft.inputs.update(outputs._asdict())
+    draft.inputs["output_c_backprop"] = draft.random(np.shape(outputs.output_c))
+
+
+def _fitted(draft: Draft) -> Geometry:
+    attrs, sizes = draft.attrs, draft.sizes
+    if sizes["layers"] > _MOST_LAYERS:
+        sizes["layers"] = 2 + sizes["layers"] % 2
+    if 0 < sizes["units"] < attrs.get("num_proj", 0):
+        sizes["units"] = attrs["num_proj"]
+    skips = {"linear_input": False, "skip_input": True, "auto_select": draft.rng.random() < 0.5}
+    if skips[attrs["input_mode"]]:
+        sizes["features"] = sizes["units"]
+    return Geometry.of(attrs, sizes["layers"], sizes["units"], sizes["features"])
