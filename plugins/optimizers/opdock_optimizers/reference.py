@@ -13,7 +13,13 @@ Array = NDArray[Any]
 Reference = Callable[..., None]
 
 
-def row_by_row(dense: Reference) -> Reference:
+def of(op: str) -> Reference:
+    """The reference of the op with this name."""
+    form, _, rule = op.partition("Apply")
+    return _row_by_row(_DENSE[rule]) if form == "ResourceSparse" else _DENSE[rule]
+
+
+def _row_by_row(dense: Reference) -> Reference:
     """The sparse form: the dense update of one row after another, in the order listed."""
 
     def sparse(*, grad: Array, indices: Array, **arguments: Any) -> None:
@@ -30,15 +36,11 @@ def gradient_descent(*, var: Array, alpha: Array, delta: Array, **_: bool) -> No
     var -= alpha * delta
 
 
-def proximal_gradient_descent(*, delta: Array, **arguments: Any) -> None:
-    proximal_descent(grad=delta, **arguments)
-
-
-def proximal_descent(
-    *, var: Array, alpha: Array, l1: Array, l2: Array, grad: Array, **_: bool
-) -> None:
-    moved = var - alpha * grad
-    var[...] = (_soft_threshold(moved, alpha * l1) if l1 > 0 else moved) / (1 + alpha * l2)
+def proximal_gradient_descent(**arguments: Any) -> None:
+    """The dense op calls its gradient delta, and the sparse one grad."""
+    if "delta" in arguments:
+        arguments["grad"] = arguments.pop("delta")
+    _proximal_step(**arguments)
 
 
 def momentum(
@@ -82,7 +84,7 @@ def adagrad_v2(
 
 def proximal_adagrad(*, accum: Array, lr: Array, grad: Array, **arguments: Any) -> None:
     accum += grad**2
-    proximal_descent(alpha=lr * accum**-0.5, grad=grad, **arguments)
+    _proximal_step(alpha=lr * accum**-0.5, grad=grad, **arguments)
 
 
 def adagrad_da(
@@ -219,6 +221,13 @@ def _soft_threshold(value: Array, threshold: Array) -> Array:
     return np.where(np.abs(value) <= threshold, 0, value - np.sign(value) * threshold)
 
 
+def _proximal_step(
+    *, var: Array, alpha: Array, l1: Array, l2: Array, grad: Array, **_: bool
+) -> None:
+    moved = var - alpha * grad
+    var[...] = (_soft_threshold(moved, alpha * l1) if l1 > 0 else moved) / (1 + alpha * l2)
+
+
 def _normalized_momentum(
     *,
     var: Array,
@@ -264,3 +273,25 @@ def _sign_step(
 ) -> None:
     _decay(m, beta, grad)
     var -= lr * grad * gain(sign_decay * np.sign(grad * m))
+
+
+_DENSE: dict[str, Reference] = {
+    "GradientDescent": gradient_descent,
+    "ProximalGradientDescent": proximal_gradient_descent,
+    "Momentum": momentum,
+    "KerasMomentum": keras_momentum,
+    "Adagrad": adagrad,
+    "AdagradV2": adagrad_v2,
+    "ProximalAdagrad": proximal_adagrad,
+    "AdagradDA": adagrad_da,
+    "Adadelta": adadelta,
+    "RMSProp": rms_prop,
+    "CenteredRMSProp": centered_rms_prop,
+    "Adam": adam,
+    "AdamWithAmsgrad": adam_with_amsgrad,
+    "AdaMax": ada_max,
+    "AddSign": add_sign,
+    "PowerSign": power_sign,
+    "Ftrl": ftrl,
+    "FtrlV2": ftrl_v2,
+}

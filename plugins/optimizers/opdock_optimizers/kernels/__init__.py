@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from . import dense, rules, sparse
+from opdock_optimizers.kernels import dense, rules, sparse
 
 _RULES: dict[str, rules.Rule] = {
     "GradientDescent": rules.gradient_descent,

@@ -8,9 +8,8 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from opdock import compiled
-
-from .rules import Rule
-from .step import Step, locked
+from opdock_optimizers.kernels.rules import Rule
+from opdock_optimizers.kernels.step import Step, locked
 
 COMPILE_FROM = 1 << 16
 """Elements from which XLA's fused, in-place loops repay a compilation for each shape."""

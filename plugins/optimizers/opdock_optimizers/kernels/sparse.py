@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow import Tensor
 
-from .rules import Rule, Values
-from .step import Step, locked
+from opdock_optimizers.kernels.rules import Rule, Values
+from opdock_optimizers.kernels.step import Step, locked
 
 TRACE_FROM = 32
 """Indices from which an eager call with repeats runs as a graph, where a long loop is cheap."""

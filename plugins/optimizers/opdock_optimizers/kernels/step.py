@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow import Tensor
 
-from .rules import Rule, Values
+from opdock_optimizers.kernels.rules import Rule, Values
 
 _eager_lock = threading.Lock()
 
