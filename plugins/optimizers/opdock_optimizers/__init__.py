@@ -1,38 +1,40 @@
 """TensorFlow's optimizer ops: checked before they write, and all of them under XLA."""
 
-from opdock_optimizers.ops.dense import (
-    ResourceApplyAdadelta,
+from opdock_optimizers.ops.adagrad import (
     ResourceApplyAdagrad,
     ResourceApplyAdagradDA,
     ResourceApplyAdagradV2,
+    ResourceApplyFtrl,
+    ResourceApplyFtrlV2,
+    ResourceApplyProximalAdagrad,
+    ResourceSparseApplyAdagrad,
+    ResourceSparseApplyAdagradDA,
+    ResourceSparseApplyAdagradV2,
+    ResourceSparseApplyFtrl,
+    ResourceSparseApplyFtrlV2,
+    ResourceSparseApplyProximalAdagrad,
+)
+from opdock_optimizers.ops.adam import (
+    ResourceApplyAdadelta,
     ResourceApplyAdam,
     ResourceApplyAdaMax,
     ResourceApplyAdamWithAmsgrad,
-    ResourceApplyAddSign,
     ResourceApplyCenteredRMSProp,
-    ResourceApplyFtrl,
-    ResourceApplyFtrlV2,
+    ResourceApplyRMSProp,
+    ResourceSparseApplyAdadelta,
+    ResourceSparseApplyCenteredRMSProp,
+    ResourceSparseApplyRMSProp,
+)
+from opdock_optimizers.ops.descent import (
+    ResourceApplyAddSign,
     ResourceApplyGradientDescent,
     ResourceApplyKerasMomentum,
     ResourceApplyMomentum,
     ResourceApplyPowerSign,
-    ResourceApplyProximalAdagrad,
     ResourceApplyProximalGradientDescent,
-    ResourceApplyRMSProp,
-)
-from opdock_optimizers.ops.sparse import (
-    ResourceSparseApplyAdadelta,
-    ResourceSparseApplyAdagrad,
-    ResourceSparseApplyAdagradDA,
-    ResourceSparseApplyAdagradV2,
-    ResourceSparseApplyCenteredRMSProp,
-    ResourceSparseApplyFtrl,
-    ResourceSparseApplyFtrlV2,
     ResourceSparseApplyKerasMomentum,
     ResourceSparseApplyMomentum,
-    ResourceSparseApplyProximalAdagrad,
     ResourceSparseApplyProximalGradientDescent,
-    ResourceSparseApplyRMSProp,
 )
 
 __all__ = [

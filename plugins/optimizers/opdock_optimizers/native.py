@@ -3,6 +3,7 @@
 from opdock import Invocation, Kernel, Op
 
 _HALVES = ("float16", "bfloat16")
+_COMPLEX = ("complex64", "complex128")
 
 _FULL_PRECISION_ONLY = ("AdagradDA", "ProximalAdagrad", "ProximalGradientDescent")
 _NO_BFLOAT16 = ("AdaMax", "SparseApplyRMSProp", "SparseApplyCenteredRMSProp")
@@ -16,8 +17,11 @@ _NO_GPU = (
 
 ZERO_OVER_ZERO = "a weight whose accum and linear are 0 becomes NaN when l2 is 0"
 STEP_ZERO = "rows become NaN when global_step is 0"
+NO_COMPLEX_XLA = "XLA cannot compile it for complex numbers"
 _RACE = "threads race on repeated indices"
 _DEFECTS = {
+    "ResourceApplyFtrl": f"under XLA {ZERO_OVER_ZERO}",
+    "ResourceApplyFtrlV2": f"under XLA {ZERO_OVER_ZERO}",
     "ResourceSparseApplyAdagrad": _RACE,
     "ResourceSparseApplyAdagradV2": _RACE,
     "ResourceSparseApplyAdagradDA": STEP_ZERO,
@@ -46,4 +50,6 @@ def _missing_dtypes(op: str) -> tuple[str, ...]:
 def _defect(call: Invocation) -> str | None:
     if call.dtype in _HALVES:
         return "it rounds every intermediate value to half precision, where small squares vanish"
+    if call.schema.name == "ResourceApplyMomentum" and call.dtype in _COMPLEX:
+        return NO_COMPLEX_XLA
     return _DEFECTS.get(call.schema.name)

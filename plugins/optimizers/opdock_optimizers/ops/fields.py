@@ -1,4 +1,4 @@
-"""The inputs and attributes that the optimizer ops have in common."""
+"""The inputs, attributes and documentation that the optimizer ops have in common."""
 
 from typing import Annotated
 
@@ -6,7 +6,7 @@ from opdock import (
     FLOATS,
     Attr,
     DType,
-    Invocation,
+    Op,
     Resource,
     Sampled,
     Shape,
@@ -63,6 +63,10 @@ class WithLocking:
     )
 
 
+class WithIndices(WithLocking):
+    Tindices = TypeAttr("int32", "int64")
+
+
 class WithComplex:
     T = TypeAttr(*FLOATS, "complex64", "complex128")
 
@@ -81,18 +85,7 @@ class WithScaledLinear:
     )
 
 
-def rate_is_positive(call: Invocation) -> None:
-    """lr is above 0. It may be 0 with multiply_linear_by_lr."""
-    lr = call.value("lr")
-    if call.attrs.get("multiply_linear_by_lr"):
-        call.require(lr >= 0, "lr is {}, expected at least 0", lr)
-    else:
-        call.require(lr > 0, "lr is {}, expected more than 0", lr)
-
-
-def penalties_are_not_negative(call: Invocation) -> None:
-    """No regularization strength is below 0."""
-    for name in ("l1", "l2", "l2_shrinkage"):
-        if name in call.schema.input_args:
-            strength = call.value(name)
-            call.require(strength >= 0, f"{name} is {{}}, expected at least 0", strength)
+def by_rows(op: type[Op]) -> str:
+    """The dense op's docstring, for its sparse twin."""
+    summary, formula = op.schema.doc.replace("* delta", "* grad").split("\n\n")
+    return f"{summary} It is applied to each listed row in turn.\n\n{formula}"

@@ -1,0 +1,91 @@
+"""AMSGrad against TensorFlow's kernel and torch's, and sparse steps against the table's size."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import tensorflow as tf
+import torch
+from harness import Row, compare, interleave, show
+
+from opdock_optimizers import ResourceApplyAdamWithAmsgrad, ResourceSparseApplyAdagrad
+
+PARAMETERS = 4_000_000
+SMALL_TABLE, LARGE_TABLE, WIDTH, INDICES = 100_000, 10_000_000, 8, 1024
+
+Step = Callable[[], object]
+
+
+def amsgrad(kernel: str, grad: np.ndarray, jit_compile: bool) -> Step:
+    op = ResourceApplyAdamWithAmsgrad().using(kernel)
+    slots = {name: tf.Variable(tf.zeros(PARAMETERS)) for name in ("var", "m", "v", "vhat")}
+    scalars = {"beta1_power": 0.9, "beta2_power": 0.999, "beta1": 0.9, "beta2": 0.999}
+
+    @tf.function(jit_compile=jit_compile)
+    def step(grad: tf.Tensor) -> None:
+        op.call(**slots, **scalars, lr=1e-3, epsilon=1e-8, grad=grad)
+
+    tensor = tf.constant(grad)
+    return lambda: step(tensor)
+
+
+def fused_adam(grad: np.ndarray) -> Step:
+    parameter = torch.zeros(PARAMETERS, requires_grad=True)
+    parameter.grad = torch.tensor(grad)
+    return torch.optim.Adam([parameter], amsgrad=True, fused=True).step
+
+
+def dense_rows() -> Iterator[Row]:
+    grad = np.random.default_rng(0).standard_normal(PARAMETERS, np.float32)
+    seconds = interleave(
+        {
+            "portable": amsgrad("portable", grad, jit_compile=True),
+            "native": amsgrad("native", grad, jit_compile=False),
+            "torch": fused_adam(grad),
+        }
+    )
+    work, peer = "AMSGrad, 4 million parameters", "torch's fused Adam"
+    portable = f"{work}, portable under XLA"
+    yield compare(portable, seconds["portable"], "the native kernel", seconds["native"], 1.0)
+    yield compare(portable, seconds["portable"], peer, seconds["torch"])
+    fastest = min(("portable", "native"), key=lambda kernel: np.median(seconds[kernel]))
+    yield compare(
+        f"{work}, fastest kernel ({fastest})", seconds[fastest], peer, seconds["torch"], 1.3
+    )
+
+
+def sparse_adagrad(height: int) -> dict[str, Step]:
+    """One step on a table of this height, in each mode."""
+    op = ResourceSparseApplyAdagrad().using("portable")
+    var, accum = (tf.Variable(tf.ones((height, WIDTH))) for _ in range(2))
+    rng = np.random.default_rng(0)
+    # As many repeats in both tables, so that only their size differs.
+    distinct = rng.choice(height, INDICES - 16, replace=False)
+    indices = tf.constant(np.resize(distinct, INDICES))
+    grad = tf.constant(rng.standard_normal((INDICES, WIDTH), np.float32))
+
+    def step(grad: tf.Tensor, indices: tf.Tensor) -> None:
+        op.call(var=var, accum=accum, lr=0.1, grad=grad, indices=indices)
+
+    modes = {
+        "eagerly": step,
+        "in tf.function": tf.function(step),
+        "under XLA": tf.function(step, jit_compile=True),
+    }
+    return {mode: lambda run=run: run(grad, indices) for mode, run in modes.items()}
+
+
+def sparse_rows() -> Iterator[Row]:
+    small, large = sparse_adagrad(SMALL_TABLE), sparse_adagrad(LARGE_TABLE)
+    for mode in small:
+        seconds = interleave({"small": small[mode], "large": large[mode]})
+        work = f"Portable sparse Adagrad, 10 million rows, {mode}"
+        yield compare(work, seconds["large"], "100,000 rows", seconds["small"], 1.5)
+
+
+def rows() -> Iterator[Row]:
+    yield from dense_rows()
+    yield from sparse_rows()
+
+
+if __name__ == "__main__":
+    show(rows())
