@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from opdock import PORTABLE_PRIORITY, Invocation, Kernel, Op, OpSpec, hookimpl
+from opdock import PORTABLE_PRIORITY, Check, Invocation, Kernel, Op, OpSpec, hookimpl
 from opdock_cudnn import reference, samples
 from opdock_cudnn.ops import params, rnn
 
@@ -60,6 +60,19 @@ def opdock_kernels() -> list[Kernel]:
         *_both(kernels.params_size, defects.of_params_size, params.CudnnRNNParamsSize),
         *_both(kernels.params_to_canonical, defects.of_conversion, *_TO_CANONICAL),
         *_both(kernels.canonical_to_params, defects.of_conversion, *_TO_PARAMS),
+    ]
+
+
+@hookimpl
+def opdock_checks() -> list[Check]:
+    from opdock_cudnn import checks  # Deferred: this import loads TensorFlow.
+
+    forward, backprop = ([op.schema.name for op in ops] for ops in (_FORWARD, _BACKPROP))
+    return [
+        Check("values.dropout", checks.forward, ops=forward),
+        Check("values.dropout_seeds", checks.seeds, ops=forward),
+        Check("gradients.dropout", checks.gradient, ops=forward),
+        Check("values.dropout_masks", checks.backprop, ops=backprop),
     ]
 
 

@@ -21,6 +21,10 @@ def test_one_trace_serves_any_sizes_with_skipping_and_projection_decided_at_run_
         got = case.by_tape(case.inputs, lambda **inputs: forward(inputs))
         assert_all_close(got, case.by_reference())
 
+    for name, wrong in [("params", np.zeros(20)), ("sequence_lengths", np.int32([5, 6, 1]))]:
+        with pytest.raises(tf.errors.InvalidArgumentError, match=f"CudnnRNNV3: {name} has"):
+            forward({**case.inputs, name: wrong})
+
 
 def test_backprop_without_xla_holds_no_compiled_call_and_no_custom_gradient(
     make_case, assert_all_close

@@ -8,7 +8,7 @@ from tensorflow import Tensor
 from opdock import SchemaError
 from opdock_cudnn.geometry import MASK_SEED_DIGITS
 
-# Every digit is exact even in bfloat16, and four of them fit an int32.
+# Every digit is exact even in bfloat16, and all of them together fit an int64.
 _BASE = 128
 
 # To TensorFlow's random ops the seeds (0, 0) mean "unseeded"; to cuDNN they are just a seed.
@@ -28,12 +28,18 @@ class Dropout(NamedTuple):
                 f"({MASK_SEED_DIGITS},): with dropout it must come from a forward call of the "
                 "portable kernel with is_training=True"
             )
-        halves = tf.reshape(tf.cast(self.digits, tf.int32), [2, MASK_SEED_DIGITS // 2])
-        powers = [_BASE**place for place in range(MASK_SEED_DIGITS // 2)]
-        seed = tf.reduce_sum(halves * powers, axis=1) + layer
-        # Named, since XLA would choose another generator and so other masks.
-        noise = tf.random.stateless_uniform(tf.shape(x), seed, alg="philox")
-        return tf.where(noise >= self.rate, x / (1 - self.rate), tf.zeros_like(x))
+        powers = [_BASE**place for place in range(MASK_SEED_DIGITS)]
+        key = tf.reduce_sum(tf.cast(self.digits, tf.int64) * powers, keepdims=True)
+        # Only the generator's raw bits are the same with and without XLA; its floats are not.
+        bits = tf.raw_ops.StatelessRandomUniformFullIntV2(
+            shape=tf.shape(x),
+            key=tf.cast(key, tf.uint64),
+            counter=tf.cast(tf.stack([0, layer]), tf.uint64),
+            alg=tf.random.Algorithm.PHILOX.value,
+            dtype=tf.int32,
+        )
+        kept = bits >= tf.int32.min + int(self.rate * 2**32)
+        return tf.where(kept, x / (1 - self.rate), tf.zeros_like(x))
 
 
 def draw(rate: float, seed: int, seed2: int, dtype: tf.DType) -> Dropout:

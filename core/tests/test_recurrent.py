@@ -1,0 +1,228 @@
+"""The scan, with a cell such as a third party would write, against an unrolled loop."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import opdock
+from opdock.recurrent import in_float32, scan, scan_backward
+
+BATCH, FEATURES, UNITS = 3, 4, 2
+LENGTHS = (5, 0, 3)
+
+
+@dataclass(frozen=True)
+class Leaky:
+    """h' = leak * h + s, with s = sigmoid(x @ w + h @ r) as a second value."""
+
+    leak: float = 0.5
+
+    def step(self, weights, x, state):
+        (w, r), (h,) = weights, state
+        s = tf.sigmoid(x @ w + h @ r)
+        return self.leak * h + s, s
+
+    def step_back(self, weights, x, state, values, grads):
+        dz = tf.add_n(grads) * values[1] * (1 - values[1])
+        dh = self.leak * grads[0] + tf.matmul(dz, weights[1], transpose_b=True)
+        return (dh,), (x, state[0], dz)
+
+    def gradients(self, weights, terms):
+        x, h, dz = terms
+        weight_grads = tuple(tf.matmul(rows, dz, transpose_a=True) for rows in (x, h))
+        return weight_grads, tf.matmul(dz, weights[0], transpose_b=True)
+
+
+def inputs(time=5):
+    rng = np.random.default_rng(0)
+    shapes = [(FEATURES, UNITS), (UNITS, UNITS), (time, BATCH, FEATURES), (BATCH, UNITS)]
+    return [tf.constant(rng.normal(size=shape)) for shape in shapes]
+
+
+def scanned(w, r, x, h, lengths=LENGTHS, **options):
+    values, state = scan(Leaky(), (w, r), x, (h,), lengths=lengths, outputs=2, **options)
+    return [*values, *state]
+
+
+def unrolled(w, r, x, h, lengths=LENGTHS, reverse=False):
+    rows = [None] * len(x)
+    for time in reversed(range(len(x))) if reverse else range(len(x)):
+        running = tf.constant(time < np.broadcast_to(lengths, BATCH)[:, None], tf.float64)
+        values = Leaky().step((w, r), x[time], (h,))
+        h += running * (values[0] - h)
+        rows[time] = [running * value for value in values]
+    return [*map(tf.stack, zip(*rows, strict=True)), h]
+
+
+def loss(outputs):
+    return sum(tf.reduce_sum(tf.sin(output + index)) for index, output in enumerate(outputs))
+
+
+def with_gradients(forward, **options):
+    def run(*tensors):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(tensors)
+            outputs = forward(*tensors, **options)
+            total = loss(outputs)
+        return [*outputs, *tape.gradient(total, tensors)]
+
+    return run
+
+
+def assert_right(got, time=5, **options):
+    wanted = with_gradients(unrolled, **options)(*inputs(time))
+    for ours, theirs in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-12, strict=True)
+
+
+def traced(function, ranks=True, **options):
+    specs = [tf.TensorSpec([None] * t.ndim if ranks else None, t.dtype) for t in inputs()]
+    return tf.function(lambda *t: function(*t), specs, autograph=False, **options)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(
+    ("time", "lengths"), [(5, 5), (5, 2), (5, 0), (5, LENGTHS), (33, (1, 33, 9))]
+)
+def test_eager_values_and_gradients(time, lengths, reverse):
+    options = {"lengths": lengths, "reverse": reverse}
+    assert_right(with_gradients(scanned, **options)(*inputs(time)), time, **options)
+
+
+def test_without_training_the_gradient_is_still_right():
+    assert_right(with_gradients(scanned, training=False)(*inputs()))
+
+
+@pytest.mark.parametrize("ranks", [True, False])
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_unknown_sizes_and_ranks(ranks, jit_compile):
+    assert_right(traced(with_gradients(scanned), ranks, jit_compile=jit_compile)(*inputs()))
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, traced], ids=["eager", "traced"])
+def test_no_steps_at_all(wrap):
+    tensors = inputs(0)
+    values, _, final, d_w, *_ = wrap(with_gradients(scanned, lengths=None))(*tensors)
+    assert values.shape == (0, BATCH, UNITS) and not d_w.numpy().any()
+    np.testing.assert_array_equal(final, tensors[3])
+
+
+def in_cond(*tensors):
+    zeros = [tf.zeros_like(output) for output in scanned(*tensors)]
+    return tf.cond(tf.reduce_sum(tensors[0] ** 2) > 0, lambda: scanned(*tensors), lambda: zeros)
+
+
+def in_loop(*tensors):
+    zeros = [tf.zeros_like(output) for output in scanned(*tensors)]
+
+    def body(count, sums):
+        return count + 1, [
+            s + output / 2 for s, output in zip(sums, scanned(*tensors), strict=True)
+        ]
+
+    return tf.while_loop(lambda count, _: count < 2, body, (0, zeros))[1]
+
+
+@pytest.mark.parametrize("forward", [scanned, in_cond, in_loop])
+def test_tf_gradients_in_a_v1_graph(forward):
+    arrays = [tensor.numpy() for tensor in inputs()]
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        tensors = [tf.compat.v1.placeholder(tf.float64, array.shape) for array in arrays]
+        outputs = forward(*tensors)
+        fetches = [*outputs, *tf.gradients(loss(outputs), tensors)]
+        got = session.run(fetches, dict(zip(tensors, arrays, strict=True)))
+    assert_right(got)
+
+
+def test_the_gradient_survives_a_saved_model(tmp_path):
+    module = tf.Module()
+    module.forward = traced(scanned)
+    tf.saved_model.save(module, tmp_path)
+    assert_right(with_gradients(tf.saved_model.load(tmp_path).forward)(*inputs()))
+
+
+def second_order(forward, source):
+    tensors, scale = inputs(), tf.constant(1.5, tf.float64)
+    with tf.GradientTape() as outer:
+        outer.watch([tensors, scale])
+        with tf.GradientTape() as inner:
+            inner.watch(tensors)
+            total = scale * loss(forward(*tensors))
+        penalty = tf.reduce_sum(inner.gradient(total, tensors[2]) ** 2)
+    return outer.gradient(penalty, scale if source == "upstream" else tensors[0])
+
+
+@pytest.mark.parametrize("source", ["weights", "upstream"])
+def test_second_order_raises_and_without_xla_is_right(source):
+    for forward in (scanned, traced(scanned)):
+        with pytest.raises(LookupError, match="no second-order gradients"):
+            second_order(forward, source)
+    with opdock.without_xla():
+        np.testing.assert_allclose(second_order(scanned, source), second_order(unrolled, source))
+
+
+def test_without_xla_the_graph_is_plain_and_trains():
+    with opdock.without_xla():
+        function = traced(scanned).get_concrete_function()
+    text = str(function.graph.as_graph_def())
+    assert "_XlaMustCompile" not in text and "_gradient_op_type" not in text
+    assert_right(with_gradients(function)(*inputs()))
+
+
+def test_scan_backward_ignores_what_lies_past_the_lengths():
+    w, r, x, h = tensors = inputs()
+    with tf.GradientTape() as tape:
+        tape.watch(tensors)
+        values = unrolled(*tensors)[:2]
+    upstream = tf.cos(values[0])
+    wanted = tape.gradient(values[0], tensors, upstream)
+
+    running = np.arange(5)[:, None, None] < np.reshape(LENGTHS, (-1, 1))
+    x, upstream, *values = (tf.where(running, t, np.nan) for t in (x, upstream, *values))
+    got = scan_backward(Leaky(), (w, r), x, (h,), values, (upstream,), lengths=LENGTHS)
+    for ours, theirs in zip(tf.nest.flatten(got), wanted, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-12)
+
+
+def test_a_bad_length_makes_its_row_nan_and_no_other():
+    got = scanned(*inputs(), lengths=tf.constant([2**32 + 1, -1, 3], tf.int64))
+    for ours, theirs in zip(got, unrolled(*inputs()), strict=True):
+        assert np.isnan(ours[..., :2, :]).all()
+        np.testing.assert_allclose(ours[..., 2, :], theirs[..., 2, :])
+
+
+def compiled_calls(time, **options):
+    """The function and the input shapes of each call that XLA compiles."""
+    graph = tf.function(lambda: scanned(*inputs(time), **options)).get_concrete_function().graph
+    return [
+        (op.get_attr("f").name, *(str(t.shape) for t in op.inputs))
+        for op in graph.get_operations()
+        if "_XlaMustCompile" in op.node_def.attr
+    ]
+
+
+def test_lengths_share_their_compiled_code():
+    programs = {call for time in range(1, 201, 13) for call in compiled_calls(time, lengths=None)}
+    assert len(programs) == 7 and len({name for name, *_ in programs}) == 1
+
+
+def test_inference_stacks_only_the_outputs():
+    def stacked(training):
+        w, r, x, h = inputs()
+        function = tf.function(lambda: scan(Leaky(), (w, r), x, (h,), training=training))
+        operations = function.get_concrete_function().graph.get_operations()
+        (call,) = (op for op in operations if "_XlaMustCompile" in op.node_def.attr)
+        return sum(output.shape.rank == 3 for output in call.outputs)
+
+    assert (stacked(training=False), stacked(training=True)) == (1, 2)
+
+
+def test_in_float32_rounds_once_and_leaves_other_dtypes_alone():
+    @in_float32
+    def kernel(*, x, count):
+        return (x + 4096) - 4096, count
+
+    result, count = kernel(x=tf.constant(0.5, tf.float16), count=tf.constant(3))
+    assert (result.numpy(), result.dtype, count.dtype) == (0.5, tf.float16, tf.int32)
