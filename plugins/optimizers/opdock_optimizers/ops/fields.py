@@ -87,5 +87,5 @@ class WithScaledLinear:
 
 def by_rows(op: type[Op]) -> str:
     """The dense op's docstring, for its sparse twin."""
-    summary, formula = op.schema.doc.replace("* delta", "* grad").split("\n\n")
+    summary, _, formula = op.schema.doc.replace("* delta", "* grad").partition("\n\n")
     return f"{summary} It is applied to each listed row in turn.\n\n{formula}"
