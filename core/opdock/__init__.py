@@ -16,6 +16,7 @@ from opdock.errors import (
 from opdock.hooks import hookimpl
 from opdock.inst import Input, Inst, wrap
 from opdock.kernel import NATIVE_PRIORITY, PORTABLE_PRIORITY, Backend, Kernel, Tolerance
+from opdock.plugins import installed_plugins
 from opdock.registry import Registry, default_registry
 from opdock.runtime.xla import compiled, without_xla, xla_allowed
 from opdock.schema import Arg, Schema
@@ -86,6 +87,7 @@ __all__ = [
     "compiled",
     "default_registry",
     "hookimpl",
+    "installed_plugins",
     "ops",
     "without_xla",
     "wrap",

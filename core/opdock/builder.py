@@ -91,7 +91,8 @@ class Op:
             cls._rules = rules
         if sizes is not None:
             cls._sizes = (sizes,)
-        if "_registry" not in vars(cls) and not cls.__name__.startswith("_"):
+        is_abstract = cls.__name__.startswith("_") or not hasattr(cls, "call")
+        if "_registry" not in vars(cls) and not is_abstract:
             cls.schema = _declared_schema(cls)
 
     def __init__(self, /, **attrs: Any) -> None:
@@ -177,6 +178,8 @@ class Op:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
+            if name == "schema":
+                raise PluginError(f"{type(self).__name__} lacks `call = Call(Inputs, Outputs)`")
             attr = self.schema.attributes.get(name)
             if attr is not None:
                 return attr.__get__(self, type(self))

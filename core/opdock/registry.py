@@ -160,7 +160,7 @@ class Registry:
                 if hasattr(spec.op, "schema"):
                     declared.setdefault(spec.op.schema.name, []).append((plugin, spec))
                 else:
-                    plugin.errors.append(f"OpSpec got {spec.op!r}, expected a subclass of Op")
+                    plugin.errors.append(f"OpSpec got {spec.op!r}, expected an Op with a `call`")
             for name, owners in declared.items():
                 for plugin, _ in owners if len(owners) > 1 else ():
                     plugin.errors.append(_declared_twice(name, owners))

@@ -87,7 +87,9 @@ def select(request: Request, kernels: Mapping[Kernel, Plugin]) -> Explanation:
 def _objection(kernel: Kernel, request: Request) -> str | None:
     if request.name not in (None, kernel.name):
         return f"{request.name!r} was asked for"
-    if request.backend not in kernel.backends and not _vendor_serves(kernel, request):
+    if request.backend not in kernel.backends:
+        if _vendor_serves(kernel, request):
+            return None
         return f"it runs on {', '.join(kernel.backends) or 'no backend'}, not {request.backend}"
     if request.dtype and kernel.dtypes is not None and request.dtype not in kernel.dtypes:
         return f"it takes {', '.join(kernel.dtypes)}, not {request.dtype}"

@@ -96,6 +96,9 @@ class Trial(Protocol):
     def inputs(self, attrs: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
         """Valid numpy inputs for these attributes and sizes. The kit picks the other sizes."""
 
+    def run(self, op: str, attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> Any:
+        """As `Draft.run`."""
+
 
 @dataclass(frozen=True)
 class Check:

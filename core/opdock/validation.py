@@ -153,12 +153,15 @@ class Invocation:
         """The static shape of each element of an output."""
         if arg.name in self._output_shapes:
             return arg.elements(self._output_shapes[arg.name])
+        count: Any = self.attrs[arg.count.name] if arg.count else 1
+        return [self.declared_shape(arg)] * int(len(count) if arg.is_mixed_list else count)
+
+    def declared_shape(self, arg: Arg) -> StaticShape:
+        """The argument's signature, with the sizes that are known."""
         signature = arg.signature(self.attrs)
         dims = signature.expand(self._ranks) if signature else None
         known = self._known_sizes()
-        shape = None if dims is None else _static([dim and dim(known) for dim in dims])
-        count: Any = self.attrs[arg.count.name] if arg.count else 1
-        return [shape] * int(len(count) if arg.is_mixed_list else count)
+        return None if dims is None else _static([dim and dim(known) for dim in dims])
 
     # The checks.
 

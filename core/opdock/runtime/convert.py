@@ -162,11 +162,18 @@ def _variable(value: Any, dtype: str) -> Operand:
     else:
         raise TypeError(f"it is a {type(value).__name__}")
     if tf.executing_eagerly() and (spec is None or not spec.shape.is_fully_defined()):
-        # Reading raises where the dtype is wrong; a kernel would abort the process.
-        spec = tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype if spec else dtype)
+        shape = variable_shape(handle, dtype).numpy()
+        spec = tf.TensorSpec(shape, spec.dtype if spec else dtype)
     if spec is None:
         return Operand(handle, dtype, None, device)
     return Operand(handle, _name(spec.dtype), _static_shape(spec.shape), device)
+
+
+def variable_shape(handle: tf.Tensor, dtype: str) -> tf.Tensor:
+    if _tf_private.handle_spec(handle):
+        return tf.raw_ops.VariableShape(input=handle, out_type=tf.int64)
+    # A read may copy, but it raises where the dtype is wrong; a kernel would abort the process.
+    return tf.shape(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype), tf.int64)
 
 
 def _static_shape(shape: tf.TensorShape) -> tuple[int | None, ...] | None:

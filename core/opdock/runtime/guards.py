@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from opdock import _tf_private
+from opdock.runtime.convert import variable_shape
 from opdock.schema import Schema
 from opdock.shapes import Signature
 from opdock.validation import Bounds, Invocation, Operand
@@ -147,14 +148,7 @@ class TracedInvocation(Invocation):
         tensor = operand.tensor
         if id(tensor) not in self._shape_vectors:
             if tensor.dtype == tf.resource and operand.dtype != "resource":
-                # A read shares the buffer, and raises where the dtype is wrong.
-                read = tf.raw_ops.ReadVariableOp
-                known = _tf_private.handle_spec(tensor) is not None
-                vector = (
-                    tf.raw_ops.VariableShape(input=tensor, out_type=tf.int64)
-                    if known
-                    else tf.shape(read(resource=tensor, dtype=operand.dtype), tf.int64)
-                )
+                vector = variable_shape(tensor, operand.dtype)
             else:
                 vector = tf.shape(tensor, tf.int64)
             self._shape_vectors[id(tensor)] = vector

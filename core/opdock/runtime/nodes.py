@@ -12,7 +12,7 @@ from opdock.errors import PluginError, SchemaError
 from opdock.inst import Node
 from opdock.kernel import Kernel
 from opdock.registry import Registry, default_registry
-from opdock.schema import Arg
+from opdock.schema import Arg, Schema
 from opdock.validation import Invocation
 
 _MARK = "_opdock"
@@ -22,6 +22,8 @@ _MARK = "_opdock"
 def add_nodes(kernel: Kernel, call: Invocation, tensors: Mapping[str, Any], **name: Any) -> Any:
     """Trace the kernel into the current graph. Its outputs get the schema's static shapes."""
     schema = call.schema
+    if not kernel.is_native:
+        tensors = {n: _with_shape(call, arg, tensors[n]) for n, arg in schema.input_args.items()}
     outputs = schema.structure(kernel.fn(**tensors, **call.kernel_attrs, **name))
     for arg, output in zip(schema.output_args.values(), outputs, strict=True):
         shapes = call.output_shapes(arg)
@@ -51,13 +53,16 @@ def add_call_node(
     flat = [tensor for arg in args for tensor in arg.elements(tensors[arg.name])]
     lengths = [[len(arg.elements(tensors[arg.name])) for arg in args], []]
 
+    device = _tf_private.enclosing_device()
+
     def body(*parameters: tf.Tensor) -> list[tf.Tensor]:
         remaining = iter(parameters)
         inner = {arg.name: arg.map(lambda _: next(remaining), tensors[arg.name]) for arg in args}
         for arg in args:  # Sizes that the caller's graph knows stay known to the kernel.
             if arg.size and (size := call.known_value(arg.name)) is not None:
                 inner[arg.name] = tf.constant(size)
-        outputs = zip(schema.output_args.values(), add_nodes(kernel, call, inner), strict=True)
+        with tf.device(device):  # A function's graph does not inherit the scope.
+            outputs = zip(schema.output_args.values(), add_nodes(kernel, call, inner), strict=True)
         groups = [arg.elements(output) for arg, output in outputs]
         lengths[1] = [len(group) for group in groups]
         return list(itertools.chain(*groups))
@@ -80,7 +85,15 @@ def wrap(operation: tf.Operation, registry: Registry | None) -> Node:
     return _of_real_op(operation, registry.op(operation.type).schema)
 
 
-def _of_real_op(op: tf.Operation, schema: Any) -> Node:
+def _with_shape(call: Invocation, arg: Arg, value: Any) -> Any:
+    """The input with all that validation knows of its shape, so that kernels can rely on ranks."""
+    shape = tf.TensorShape(None if arg.resource else call.declared_shape(arg))
+    return arg.map(
+        lambda t: t if t.shape.is_subtype_of(shape) else tf.ensure_shape(t, shape), value
+    )
+
+
+def _of_real_op(op: tf.Operation, schema: Schema) -> Node:
     def length(arg: Arg) -> int:
         count = op.get_attr(arg.count.name) if arg.count else 1
         return len(count) if isinstance(count, list) else count

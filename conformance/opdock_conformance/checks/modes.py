@@ -1,0 +1,81 @@
+"""Every way to run an op gives the results and gradients of an eager call."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from opdock_conformance import execution
+from opdock_conformance.checks import gradients, values
+from opdock_conformance.checks.probe import Probe, rich
+from opdock_conformance.compare import Observation, compare_all
+from opdock_conformance.oracle import Oracle
+from opdock_conformance.sampling.cases import Case, redraw
+from opdock_conformance.subject import Subject
+
+Mode = Callable[..., Observation]
+
+
+def probes(subject: Subject) -> Iterator[Probe]:
+    yield Probe("modes.function", _function, rich, traces=True)
+    modes = {
+        "session": execution.session,
+        "xla": execution.xla,
+        "saved_model": execution.saved_model,
+    }
+    for name, mode in modes.items():
+        if name != "xla" or subject.kernel.xla:
+            yield Probe(f"modes.{name}", functools.partial(_in_mode, mode=mode), rich, traces=True)
+
+
+def _in_mode(subject: Subject, case: Case, mode: Mode) -> None:
+    builder = subject.builder(case.attrs)
+    run = functools.partial(mode, builder, case.inputs, subject.device)
+    _agree(subject, case, run, with_gradients=subject.is_full)
+
+
+def _function(subject: Subject, case: Case) -> None:
+    """One trace, with unknown sizes, serves a second case whose sizes all differ."""
+    feed = execution.Feed(subject.builder(case.attrs), case.inputs, subject.device)
+    function = feed.function("ranks")
+    _agree(subject, case, functools.partial(feed.observe, function), with_gradients=True)
+    if any(arg.resource or arg.size or arg.count for arg in subject.schema.input_args.values()):
+        return
+    other = redraw(subject, case, 1, sizes={name: n + 1 for name, n in case.recipe.sizes.items()})
+    if other and other.attrs == case.attrs:
+        other_feed = execution.Feed(feed.builder, other.inputs, subject.device)
+        if other_feed.signature("ranks") == feed.signature("ranks"):
+            _agree(
+                subject, other, functools.partial(other_feed.observe, function), with_gradients=True
+            )
+
+
+def _agree(
+    subject: Subject,
+    case: Case,
+    run: Callable[[execution.Upstream], Observation],
+    with_gradients: bool,
+) -> None:
+    oracle = Oracle(subject, case)
+    outputs = {arg.name for arg in gradients.differentiable_outputs(subject) if with_gradients}
+    labels = [label for label in oracle.expected if label.partition("[")[0] in outputs]
+    upstream = execution.upstream_for(oracle.expected, labels, subject.dtype, case.rng(1))
+    run_eagerly = functools.partial(
+        execution.eager, subject.builder(case.attrs), case.inputs, subject.device
+    )
+    try:
+        eager = run_eagerly(upstream)
+    except LookupError:  # The gradients' own check reports that there is none.
+        upstream = {}
+        eager = run_eagerly(upstream)
+
+    got = run(upstream)
+    results = {
+        label: np.ma.masked_array(eager[label], np.ma.getmaskarray(expected))
+        for label, expected in oracle.expected.items()
+        if eager[label].shape == expected.shape
+    }
+    compare_all(got, results, functools.partial(values.between_modes, subject), oracle.slack)
+    names = (execution.gradient_label(label) for label in oracle.inputs)
+    slopes = {name: eager[name] for name in names if name in eager}
+    compare_all(got, slopes, functools.partial(gradients.gradient_tolerance, subject))

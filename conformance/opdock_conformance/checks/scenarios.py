@@ -1,0 +1,137 @@
+"""Judges ops whose state is not among their inputs, through the steps that their plugin gives."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from opdock import Invocation, Scenario, Step
+from opdock_conformance import execution
+from opdock_conformance.checks import placement, shapes
+from opdock_conformance.checks.probe import Probe
+from opdock_conformance.compare import Failure, Observation, compare_all
+from opdock_conformance.sampling.cases import Case
+from opdock_conformance.sampling.recipes import Recipe, Recipes
+from opdock_conformance.subject import Subject
+
+Perform = Callable[[Subject, Step], Observation]
+
+FULL_SEEDS = 5
+QUICK_TRACED_STEPS = 2
+
+
+def probes(subject: Subject) -> Iterator[Probe]:
+    scenarios = subject.spec.scenarios
+    for scenario in scenarios:
+        run = functools.partial(_play, perform=_eager, judges_values=True)
+        yield Probe(f"{scenario.check}.{scenario.name}", run, _recipes_of([scenario]))
+    if subject.spec.reference or not scenarios:
+        return
+    yield Probe("shapes", functools.partial(_play, perform=_shapes), _recipes_of(scenarios))
+    for name, perform, judges_values in (
+        ("shapes.static", _static, False),
+        ("placement.eager", _placed_eagerly, False),
+        ("placement.graph", _placed_in_graph, False),
+        ("modes.function", functools.partial(_in_mode, mode=execution.function), True),
+        ("modes.session", functools.partial(_in_mode, mode=execution.session), True),
+    ):
+        run = functools.partial(_play, perform=perform, judges_values=judges_values, traces=True)
+        yield Probe(name, run, _recipes_of(scenarios), traces=True)
+
+
+def _recipes_of(scenarios: Sequence[Scenario]) -> Callable[[Subject, Recipes], list[Recipe]]:
+    def recipes(subject: Subject, _: Recipes) -> list[Recipe]:
+        first = FULL_SEEDS * subject.options.seed
+        seeds = range(first, first + (FULL_SEEDS if subject.is_full else 1))
+        return [Recipe(seed, script=scenario.name) for seed in seeds for scenario in scenarios]
+
+    return recipes
+
+
+def _play(
+    subject: Subject,
+    case: Case,
+    perform: Perform,
+    judges_values: bool = False,
+    traces: bool = False,
+) -> None:
+    """The subject's own steps go through `perform`, and all others run eagerly."""
+    scenario = next(s for s in subject.spec.scenarios if s.name == case.recipe.script)
+    steps = scenario.steps(np.random.default_rng(case.recipe.seed))
+    own = [i for i, step in enumerate(steps) if step.op == subject.schema.name]
+    if not own:
+        raise Failure(f"the scenario {scenario.name} has no step of {subject.schema.name}")
+    chosen = [i for i in own if not steps[i].raises]
+    if traces and not subject.is_full:
+        chosen = chosen[:QUICK_TRACED_STEPS]
+    with scenario.fresh():
+        for index, step in enumerate(
+            steps if judges_values else steps[: max(chosen, default=-1) + 1]
+        ):
+            try:
+                with step.scope():
+                    got = _attempt(subject, step, perform if index in chosen else _eager)
+                if judges_values:
+                    compare_all(got, _expected(subject, step), subject.tolerance)
+            except Failure as failure:
+                where = f"in step {index + 1} ({step.op}) of {scenario.name}"
+                raise Failure(f"{where}, {failure}", failure.worst) from None
+    for index in own:
+        subject.note(steps[index].attrs)
+
+
+def _attempt(subject: Subject, step: Step, perform: Perform) -> Observation:
+    if step.raises is None:
+        return perform(subject, step)
+    try:
+        perform(subject, step)
+    except step.raises:
+        return {}
+    raise Failure(f"the call was accepted, expected {step.raises.__name__}")
+
+
+def _expected(subject: Subject, step: Step) -> Observation:
+    args = subject.registry.op(step.op).schema.output_args
+    labelled = (args[name].labelled(value) for name, value in step.expected.items())
+    return {label: np.asanyarray(array) for items in labelled for label, array in items}
+
+
+def _feed(subject: Subject, step: Step) -> execution.Feed:
+    return execution.Feed(subject.builder(step.attrs, step.op), step.inputs, subject.device)
+
+
+def _in_mode(subject: Subject, step: Step, mode: Callable[..., Observation]) -> Observation:
+    return mode(subject.builder(step.attrs, step.op), step.inputs, subject.device)
+
+
+_eager = functools.partial(_in_mode, mode=execution.eager)
+
+
+def _invocation(subject: Subject, step: Step) -> Invocation:
+    args = subject.schema.input_args
+    inputs = {name: args[name].map(np.asarray, value) for name, value in step.inputs.items()}
+    return Invocation.of_arrays(subject.schema, step.attrs, inputs)
+
+
+def _shapes(subject: Subject, step: Step) -> Observation:
+    got = _eager(subject, step)
+    shapes.check_declared(_invocation(subject, step), got)
+    shapes.check_possible(got, _expected(subject, step))
+    return got
+
+
+def _static(subject: Subject, step: Step) -> Observation:
+    outputs = shapes.built(_feed(subject, step))
+    shapes.check_declared(_invocation(subject, step), outputs, "static ")
+    shapes.check_possible(outputs, _expected(subject, step), "static ")
+    return _eager(subject, step)
+
+
+def _placed_eagerly(subject: Subject, step: Step) -> Observation:
+    (placed,) = placement.on_each_device(subject, at_most=1)
+    return placement.run_eagerly(_feed(placed, step), placed.device)
+
+
+def _placed_in_graph(subject: Subject, step: Step) -> Observation:
+    (placed,) = placement.on_each_device(subject, at_most=1)
+    return placement.run_traced(_feed(placed, step), placed.device)

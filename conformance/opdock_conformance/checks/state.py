@@ -1,0 +1,153 @@
+"""What a call changes, and what it leaves alone."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from opdock import SchemaError
+from opdock_conformance import execution
+from opdock_conformance.checks import values
+from opdock_conformance.checks.inputs import expect_refusal
+from opdock_conformance.checks.probe import Probe, few, rich
+from opdock_conformance.compare import EXACT, Failure, Observation, compare, compare_all, widen
+from opdock_conformance.oracle import NUDGES, Oracle
+from opdock_conformance.sampling import mistakes
+from opdock_conformance.sampling.cases import Case, redraw
+from opdock_conformance.sampling.recipes import Recipe, Recipes
+from opdock_conformance.subject import Subject
+
+STEPS = 3
+
+
+def probes(subject: Subject) -> Iterator[Probe]:
+    if subject.schema.input_args:
+        yield Probe("state.inputs", _inputs, few)
+    if subject.schema.changed_inputs:
+        yield Probe("state.steps", _steps, _step_recipes, every_dtype=True)
+        yield Probe("state.snapshot", _snapshot, few)
+        yield Probe("state.refusal", _refusal, rich, traces=True)
+        yield Probe("state.order", _order, rich, traces=True)
+
+
+def _step_recipes(subject: Subject, recipes: Recipes) -> Iterator[Recipe]:
+    yield recipes.default()
+    if subject.is_thorough:
+        yield from recipes.each_value()
+        yield from recipes.random(2)
+
+
+def _feed(subject: Subject, case: Case) -> execution.Feed:
+    return execution.Feed(subject.builder(case.attrs), case.inputs, subject.device)
+
+
+@contextlib.contextmanager
+def _during(when: str) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        raise Failure(f"{when}, {failure}", failure.worst) from None
+
+
+def _unchanged(tensors: Mapping[str, tf.Tensor], before: Observation) -> None:
+    for label, array in execution.arrays(tensors).items():
+        compare(label, array, before[label], EXACT)
+
+
+def _inputs(subject: Subject, case: Case) -> None:
+    feed = _feed(subject, case)
+    changed = subject.schema.changed_inputs
+    kept = {k: v for k, v in feed.variables.items() if k.partition("[")[0] not in changed}
+    before = execution.arrays({**feed.tensors, **kept})
+    feed.call(feed.tensors)
+    with _during("after the call"):
+        _unchanged({**feed.tensors, **kept}, before)
+
+
+def _steps(subject: Subject, case: Case) -> None:
+    """Each step is judged from the state that the kernel's last one left."""
+    feed = _feed(subject, case)
+    for step in range(STEPS):
+        fresh = (step and redraw(subject, case, step)) or case
+        before = execution.arrays(feed.variables)
+        arguments = feed.arguments(before)
+        args = subject.schema.input_args.items()
+        current = fresh.with_inputs({n: arguments[n] for n, arg in args if arg.resource})
+        stepping = execution.Feed(
+            subject.builder(fresh.attrs), fresh.inputs, subject.device, feed.variables
+        )
+        oracle, got = Oracle(subject, current), stepping.observe(stepping.call)
+        with _during(f"in step {step + 1}"):
+            values.check_results(subject, oracle, got)
+            for label, array in before.items():
+                _check_untouched(oracle, label, array, got[label])
+
+
+def _check_untouched(oracle: Oracle, label: str, before: np.ndarray, after: np.ndarray) -> None:
+    """What the reference leaves as it was, the kernel may not even round."""
+    stays = np.asarray(oracle.expected[label] == widen(before))
+    if (stays & (after != before)).any():
+        for trial in range(NUDGES):  # Not those that stay by a narrow margin, as in a maximum.
+            nudged = oracle.nudged(trial, ulps=4)
+            stays &= oracle.evaluate(nudged)[label] == nudged.get(label, before)
+        compare(f"an untouched part of {label}", after, np.ma.masked_array(before, ~stays), EXACT)
+
+
+def _snapshot(subject: Subject, case: Case) -> None:
+    feed = _feed(subject, case)
+    before = execution.arrays(feed.variables)
+    read = {label: variable.read_value() for label, variable in feed.variables.items()}
+    feed.call(feed.tensors)
+    with _during("in a tensor read before the call"):
+        _unchanged(read, before)
+
+
+def _refusal(subject: Subject, case: Case) -> None:
+    schema, feed = subject.schema, _feed(subject, case)
+    before = execution.arrays(feed.variables)
+    of_values = [m for m in mistakes.of_values(schema, case) if m.is_refused]
+    for mistake in (
+        *mistakes.of_shapes(schema, case),
+        *mistakes.of_dtypes(schema, case),
+        *of_values,
+    ):
+        if mistake.is_refused:
+            wrong = feed.replacing(mistake.arg, mistake.case.inputs[mistake.arg.name])
+            expect_refusal(mistake, SchemaError, functools.partial(wrong.call, wrong.tensors))
+    with _during("after refused calls"):
+        _unchanged(feed.variables, before)
+
+    functions = {"a tf.function": feed.function("sizes")}
+    if subject.kernel.xla:
+        functions["XLA, which cannot raise,"] = feed.function("sizes", jit_compile=True)
+    for where, function in functions.items():
+        for mistake in (m for m in of_values if m.arg.within):
+            wrong = feed.replacing(mistake.arg, mistake.case.inputs[mistake.arg.name])
+            with contextlib.suppress(tf.errors.InvalidArgumentError), tf.device(subject.device):
+                function(wrong.tensors)
+            with _during(f"in {where} after {mistake.what}"):
+                _unchanged(feed.variables, before)
+
+
+def _order(subject: Subject, case: Case) -> None:
+    """Reads, updates and assignments inside one tf.function keep the program's order."""
+
+    def program(feed: execution.Feed, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        start = {label: variable.read_value() for label, variable in feed.variables.items()}
+        reads = {f"{label} as read first": tensor for label, tensor in start.items()}
+        feed.call(tensors)
+        reads |= {
+            f"{label} as read between calls": v.read_value() for label, v in feed.variables.items()
+        }
+        first = next(iter(start))
+        feed.variables[first].assign(start[first])
+        feed.call(tensors)
+        return reads
+
+    eager, traced = _feed(subject, case), _feed(subject, case)
+    expected = eager.observe(functools.partial(program, eager))
+    got = traced.observe(tf.function(lambda tensors: program(traced, tensors), autograph=False))
+    with _during("inside a tf.function"):
+        compare_all(got, expected, functools.partial(values.between_modes, subject))

@@ -1,0 +1,36 @@
+"""What to judge, and how hard."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from opdock_conformance.results import UsageError
+
+Profile = Literal["quick", "full"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """An empty filter selects everything. A check selects its details too."""
+
+    plugins: tuple[str, ...] = ()
+    ops: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
+    checks: tuple[str, ...] = ()
+    device: str | None = None
+    profile: Profile = "quick"
+    seed: int = 0
+    timeout: float = 60.0
+    """Seconds for one case, after which the worker counts as hung."""
+    memory: float = 4.0
+    """GiB that one worker may hold."""
+
+    def __post_init__(self) -> None:
+        if self.profile not in ("quick", "full"):
+            raise UsageError(f"the profile is {self.profile!r}, expected 'quick' or 'full'")
+        if self.seed < 0:
+            raise UsageError(f"the seed is {self.seed}, expected 0 or more")
+
+
+def selects_check(pattern: str, check: str) -> bool:
+    return fnmatchcase(check, pattern) or check.startswith(f"{pattern}.")

@@ -1,0 +1,1 @@
+"""A report as a terminal table, JUnit XML and an HTML page."""

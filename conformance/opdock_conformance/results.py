@@ -1,0 +1,141 @@
+"""The report: what a run found, in the form that is saved as JSON."""
+
+import collections
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from opdock import ExpectedFailure, OpdockError
+
+FAMILIES = ("shapes", "values", "gradients", "placement", "state", "inputs", "modes")
+Status = Literal["passed", "failed", "crashed", "xfailed", "xpassed", "skipped"]
+BAD: tuple[Status, ...] = ("failed", "crashed", "xpassed")
+
+
+class UsageError(OpdockError):
+    """The kit could not run as asked."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Task(_Record):
+    """One check of one kernel, on one backend, with one dtype."""
+
+    id: str
+    plugin: str
+    op: str
+    kernel: str
+    backend: str
+    dtype: str
+    check: str
+    device: str | None = None
+
+    @property
+    def family(self) -> str:
+        return self.check.partition(".")[0]
+
+
+class Worst(_Record):
+    """The element that is furthest outside its tolerance. Numbers are text, as NaN is no JSON."""
+
+    tensor: str
+    index: list[int]
+    got: str
+    expected: str
+    error: str
+    tolerance: str
+
+
+class Detail(_Record):
+    """The case that failed, after shrinking."""
+
+    attrs: dict[str, str]
+    shapes: dict[str, str]
+    worst: Worst | None = None
+    script: str
+
+
+class Result(Task):
+    status: Status
+    message: str = ""
+    cases: int = 0
+    detail: Detail | None = None
+    declared_tolerance: tuple[float, float] | None = None
+    """The (rtol, atol) that the kernel declares in place of the kit's."""
+
+    @classmethod
+    def of(cls, task: Task, status: Status, message: str = "", **fields: Any) -> Self:
+        named = {name: getattr(task, name) for name in Task.model_fields}
+        return cls(**named, status=status, message=message, **fields)
+
+    def changed(self, **fields: Any) -> Self:
+        return type(self)(**{**dict(self), **fields})
+
+    def describe(self) -> str:
+        """The message, with the case's attributes and shapes."""
+        lines = [self.message]
+        if self.detail and self.detail.shapes:
+            attrs = ", ".join(f"{name}={value}" for name, value in self.detail.attrs.items())
+            shapes = ", ".join(f"{name} {shape}" for name, shape in self.detail.shapes.items())
+            lines += [f"attributes: {attrs or 'the defaults'}", f"inputs: {shapes}"]
+        return "\n".join(lines)
+
+
+class Unexercised(_Record):
+    """Values that an attribute declares, and that no case gave this kernel."""
+
+    op: str
+    kernel: str
+    attribute: str
+    values: list[str]
+
+
+class Report(_Record):
+    format: Literal[1] = 1
+    checks_version: int = 1
+    """Rises when a check id changes its meaning."""
+    environment: dict[str, str]
+    profile: str = "quick"
+    seed: int = 0
+    results: list[Result]
+    problems: list[str] = []
+    """Broken plugins and stale expected failures. Each fails the run."""
+    unexercised: list[Unexercised] = []
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        try:
+            return cls.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
+        except (ValidationError, UnicodeDecodeError) as error:
+            raise UsageError(f"{path} is no conformance report of format 1: {error}") from None
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.status in BAD]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures and not self.problems
+
+    def summary(self) -> str:
+        counts = collections.Counter(result.status for result in self.results)
+        order = ("passed", *BAD, "xfailed", "skipped")
+        return ", ".join(f"{counts[s]} {s}" for s in order if counts[s] or s in order[:2])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run will do. A task that cannot run here is already its skipped `Result`."""
+
+    tasks: list[Task]
+    possible: list[Task]
+    """Every task of every kernel: an expected failure that matches none of them is stale."""
+    expected: list[tuple[str, ExpectedFailure]]
+    """What each plugin expects of its own kernels."""
+    attr_values: dict[str, dict[str, list[str]]]
+    problems: list[str]
+    environment: dict[str, str]

@@ -1,0 +1,1 @@
+"""Valid and mistaken inputs, made from schemas alone."""

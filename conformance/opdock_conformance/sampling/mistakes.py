@@ -1,0 +1,83 @@
+"""Valid cases with one input changed, as callers get them wrong."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opdock import Arg, Array, Invocation, Schema, SchemaError
+from opdock_conformance.compare import is_inexact
+from opdock_conformance.sampling.cases import Case
+
+
+class Mistake(NamedTuple):
+    what: str
+    arg: Arg
+    case: Case
+    is_refused: bool
+    """Some changes, such as one more step of input, leave a call that the schema allows."""
+
+
+def of_shapes(schema: Schema, case: Case) -> Iterator[Mistake]:
+    def resized(_: Arg, array: Array) -> Iterator[tuple[str, Array]]:
+        shape = array.shape
+        shapes = [shape[1:], (*shape, 1), (0, *shape[1:])] if shape else [(1,), (2,), (0,)]
+        for axis in range(len(shape)):
+            shapes += [(*shape[:axis], shape[axis] + by, *shape[axis + 1 :]) for by in (-1, 1)]
+        for wrong in dict.fromkeys(shapes):
+            if wrong != shape and min(wrong, default=0) >= 0:
+                yield f"of shape {wrong} in place of {shape}", np.resize(array, wrong)
+
+    yield from _each_tensor(schema, case, resized)
+    for name, arg in schema.input_args.items():
+        if arg.count and (tensors := list(case.inputs[name])):
+            yield _mistake(schema, case, arg, f"{name} with a tensor less", tensors[:-1])
+            yield _mistake(schema, case, arg, f"{name} with a tensor more", tensors + tensors[-1:])
+
+
+def of_dtypes(schema: Schema, case: Case) -> Iterator[Mistake]:
+    def cast(_: Arg, array: Array) -> Iterator[tuple[str, Array]]:
+        other = "float32" if array.dtype == "float64" else "float64"
+        for dtype in (other, "int32") if is_inexact(array.dtype) else (other,):
+            yield f"of dtype {dtype}", np.ones(array.shape, dtype)
+
+    return _each_tensor(schema, case, cast)
+
+
+def of_values(schema: Schema, case: Case) -> Iterator[Mistake]:
+    sizes = Invocation.of_arrays(schema, case.attrs, case.inputs).sizes
+
+    def out_of_range(arg: Arg, array: Array) -> Iterator[tuple[str, Array]]:
+        values = [arg.within.low(sizes) - 1, arg.within.high(sizes) + 1] if arg.within else []
+        values += [arg.size.minimum - 1] if arg.size else []
+        for value in values if array.size else ():
+            wrong = array.copy()
+            # The last, so that a kernel which checks as it goes has already written something.
+            wrong.flat[-1] = value
+            yield f"holding {value}", wrong
+
+    return _each_tensor(schema, case, out_of_range)
+
+
+def _each_tensor(
+    schema: Schema, case: Case, change: Callable[[Arg, Array], Iterator[tuple[str, Array]]]
+) -> Iterator[Mistake]:
+    attrs = schema.complete(case.attrs)
+    for name, arg in schema.input_args.items():
+        tensors = [] if arg.is_opaque(attrs) else arg.elements(case.inputs[name])
+        for index in dict.fromkeys([0, len(tensors) - 1] if tensors else []):
+            for what, wrong in change(arg, tensors[index]):
+                changed = [*tensors[:index], wrong, *tensors[index + 1 :]]
+                label = f"{name}[{index}]" if arg.count else name
+                yield _mistake(
+                    schema, case, arg, f"{label} {what}", changed if arg.count else wrong
+                )
+
+
+def _mistake(schema: Schema, case: Case, arg: Arg, what: str, value: Any) -> Mistake:
+    changed = case.with_inputs({arg.name: value})
+    try:
+        Invocation.of_arrays(schema, changed.attrs, changed.inputs)
+    except SchemaError:
+        return Mistake(what, arg, changed, is_refused=True)
+    return Mistake(what, arg, changed, is_refused=False)
