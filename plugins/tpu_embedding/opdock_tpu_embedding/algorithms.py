@@ -136,23 +136,25 @@ class Algorithm(NamedTuple):
     """Its name in LoadTPUEmbedding<title>Parameters, if it has such an op."""
 
 
+_MODELS: dict[str, type[Slots]] = {
+    "stochastic_gradient_descent": StochasticGradientDescent,
+    "adagrad": Adagrad,
+    "adagrad_momentum": AdagradMomentum,
+    "adam": ADAM,
+    "ftrl": FTRL,
+    "momentum": Momentum,
+    "rms_prop": RMSProp,
+    "centered_rms_prop": CenteredRMSProp,
+    "adadelta": Adadelta,
+    "proximal_adagrad": ProximalAdagrad,
+    "proximal_yogi": ProximalYogi,
+    "mdl_adagrad_light": MDLAdagradLight,
+    "frequency_estimator": FrequencyEstimator,
+}
+
 WITH_OWN_OPS = {
     model: Algorithm(field, tuple(model.model_fields), model.__name__)
-    for field, model in {
-        "stochastic_gradient_descent": StochasticGradientDescent,
-        "adagrad": Adagrad,
-        "adagrad_momentum": AdagradMomentum,
-        "adam": ADAM,
-        "ftrl": FTRL,
-        "momentum": Momentum,
-        "rms_prop": RMSProp,
-        "centered_rms_prop": CenteredRMSProp,
-        "adadelta": Adadelta,
-        "proximal_adagrad": ProximalAdagrad,
-        "proximal_yogi": ProximalYogi,
-        "mdl_adagrad_light": MDLAdagradLight,
-        "frequency_estimator": FrequencyEstimator,
-    }.items()
+    for field, model in _MODELS.items()
 }
 
 _AUXILIARIES_OF_THE_REST = {

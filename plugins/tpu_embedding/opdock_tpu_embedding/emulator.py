@@ -78,15 +78,24 @@ def reset() -> None:
     _current = Emulator()
 
 
-@contextmanager
-def fresh_engine() -> Iterator[None]:
-    """Inside, all threads see an unconfigured engine. Afterwards the earlier one is back."""
-    global _current
-    outer, _current = _current, Emulator()
-    try:
-        yield
-    finally:
-        _current = outer
+class fresh_engine:
+    """Inside, all threads see an unconfigured engine. Afterwards the earlier one is back.
+
+    Entering the same object again resumes its engine.
+    """
+
+    def __init__(self) -> None:
+        self._aside = Emulator()
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *exception: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        global _current
+        self._aside, _current = _current, self._aside
 
 
 def place_shards(devices: Sequence[str], *, table: str | None = None) -> None:

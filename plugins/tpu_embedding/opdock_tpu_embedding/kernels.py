@@ -6,59 +6,18 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from opdock import OpdockError
 from opdock_tpu_embedding import devices
 from opdock_tpu_embedding.algorithms import ALL_SLOTS, WITH_OWN_OPS, Algorithm
 from opdock_tpu_embedding.config import Config, check_count, parse_config, serialize
 from opdock_tpu_embedding.cores import Caller
-from opdock_tpu_embedding.emulator import Emulator, locked
+from opdock_tpu_embedding.emulator import Emulator
 from opdock_tpu_embedding.engine import batches
+from opdock_tpu_embedding.launch import Tensors, on_engine
 
-Tensors: TypeAlias = Sequence[tf.Tensor]
 Done: TypeAlias = tf.Operation | None
 """What an op with no outputs returns: its node in a graph, and None eagerly."""
 
 _NOTHING = np.zeros(0)
-
-
-def _on_engine(
-    op: str,
-    action: Callable[..., Tensors | None],
-    inputs: Any = (),
-    dtypes: Sequence[tf.DType] = (),
-) -> Any:
-    """Runs `action(emulator, caller, *inputs)`, where `inputs` is a nest of tensors."""
-    caller = Caller.current()
-    flat = tf.nest.flatten(inputs)
-
-    def run(*values: tf.Tensor) -> Tensors | None:
-        try:
-            with locked() as emulator, tf.device(devices.host_cpu()):
-                return action(emulator, caller, *tf.nest.pack_sequence_as(inputs, values))
-        except OpdockError as error:
-            raise type(error)(f"{op}: {error}") from None
-
-    def run_in_graph(*values: tf.Tensor) -> Tensors | None:
-        try:
-            outputs = run(*values)
-        except OpdockError as error:
-            # TensorFlow reports a ValueError as InvalidArgumentError, and others as UnknownError.
-            raise ValueError(str(error)) from None
-        return outputs and _moved(outputs, devices.host_cpu())
-
-    if tf.executing_eagerly():
-        outputs = run(*flat)
-        return outputs and _moved(outputs, caller.device or devices.host_cpu())
-    # Stateful nodes keep their program order in a tf.function. This one must stay in this process
-    # even where a cluster makes another task the default.
-    in_function = tf.compat.v1.executing_eagerly_outside_functions()
-    with tf.device(devices.this_task() if in_function else ""):
-        return tf.py_function(run_in_graph, flat, list(dtypes), name=op)
-
-
-def _moved(tensors: Tensors, device: str) -> Tensors:
-    with tf.device(device):
-        return [tensor if tensor.device == device else tf.identity(tensor) for tensor in tensors]
 
 
 def _tensors(values: Sequence[Any], dtype: tf.DType | None = None) -> list[tf.Tensor]:
@@ -77,7 +36,7 @@ def _optional(config: object) -> Config | None:
 
 def configure(*, config: bytes) -> Done:
     parsed = parse_config(config)
-    return _on_engine(
+    return on_engine(
         "ConfigureTPUEmbedding", lambda emulator, _: emulator.configure(parsed, devices.host_cpu())
     )
 
@@ -86,7 +45,7 @@ def is_initialized(*, config: bytes = b"") -> tf.Tensor:
     def action(emulator: Emulator, _: Caller) -> Tensors:
         return [tf.constant(emulator.is_configured)]
 
-    return _shaped(_on_engine("IsTPUEmbeddingInitialized", action, (), [tf.bool]), [()])[0]
+    return _shaped(on_engine("IsTPUEmbeddingInitialized", action, (), [tf.bool]), [()])[0]
 
 
 def load_kernel(algorithm: Algorithm) -> Callable[..., Done]:
@@ -108,7 +67,7 @@ def load_kernel(algorithm: Algorithm) -> Callable[..., Done]:
             machine.load(caller, position, shard_id, values)
 
         values = _tensors([slots[name] for name in algorithm.slots], tf.float32)
-        return _on_engine(f"LoadTPUEmbedding{algorithm.title}Parameters", action, values)
+        return on_engine(f"LoadTPUEmbedding{algorithm.title}Parameters", action, values)
 
     return load
 
@@ -131,7 +90,7 @@ def retrieve_kernel(algorithm: Algorithm) -> Callable[..., Any]:
             return machine.retrieve(position, shard_id)
 
         op = f"RetrieveTPUEmbedding{algorithm.title}Parameters"
-        slots = _shaped(_on_engine(op, action, (), [tf.float32] * count), [(None, None)] * count)
+        slots = _shaped(on_engine(op, action, (), [tf.float32] * count), [(None, None)] * count)
         return tuple(slots) if count > 1 else slots[0]
 
     return retrieve
@@ -145,7 +104,7 @@ def load_all(*, config: bytes, num_shards: int, shard_id: int, **slots: Tensors)
         emulator.machine(parsed).load_all(caller, shard_id, lists)
 
     lists = [_tensors(slots[name], tf.float32) for name in ALL_SLOTS]
-    return _on_engine("LoadAllTPUEmbeddingParameters", action, lists)
+    return on_engine("LoadAllTPUEmbeddingParameters", action, lists)
 
 
 def retrieve_all(
@@ -159,7 +118,7 @@ def retrieve_all(
         return emulator.machine(parsed).retrieve_all(shard_id)
 
     dtypes = [tf.float32] * (len(ALL_SLOTS) * NumTables)
-    flat = _on_engine("RetrieveAllTPUEmbeddingParameters", action, (), dtypes)
+    flat = on_engine("RetrieveAllTPUEmbeddingParameters", action, (), dtypes)
     return tuple(
         _shaped(
             flat[slot * NumTables : (slot + 1) * NumTables],
@@ -189,7 +148,7 @@ def _enqueue(
         machine.enqueue(core, mode.numpy(), decode(machine.config, entries))
 
     scalars = _tensors([mode_override, device_ordinal])
-    return _on_engine(op, action, [*scalars, *map(_tensors, lists)])
+    return on_engine(op, action, [*scalars, *map(_tensors, lists)])
 
 
 def enqueue_integer_batch(
@@ -265,7 +224,7 @@ def receive(*, num_outputs: int, config: bytes) -> list[tf.Tensor]:
     def action(emulator: Emulator, caller: Caller) -> Tensors:
         return emulator.machine(parsed).receive(caller.core(parsed) // parsed.cores_per_replica)
 
-    outputs = _on_engine("RecvTPUEmbeddingActivations", action, (), [tf.float32] * num_outputs)
+    outputs = on_engine("RecvTPUEmbeddingActivations", action, (), [tf.float32] * num_outputs)
     return _shaped(outputs, parsed.activation_shapes())
 
 
@@ -277,7 +236,7 @@ def send(*, inputs: Tensors, learning_rates: Tensors, config: bytes) -> Done:
         emulator.machine(parsed).send(replica, gradients, rates)
 
     lists = [_tensors(inputs, tf.float32), _tensors(learning_rates, tf.float32)]
-    return _on_engine("SendTPUEmbeddingGradients", action, lists)
+    return on_engine("SendTPUEmbeddingGradients", action, lists)
 
 
 def activations(

@@ -272,9 +272,17 @@ class _Feature:
         return SchemaError(f"{self._where}: {cause}")
 
 
+def stable_order(values: Array) -> Array:
+    """A stable argsort of integers from 0 up. Sorting them with their positions is much faster."""
+    bits = len(values).bit_length()
+    if int(values.max(initial=0)).bit_length() + bits > 63:
+        return np.argsort(values, kind="stable")
+    return np.sort(values << bits | np.arange(len(values))) & ((1 << bits) - 1)
+
+
 def occurrence_numbers(values: Array) -> Array:
     """For each element, how many equal ones come before it."""
-    order = np.argsort(values, kind="stable")
+    order = stable_order(values)
     ranked = values[order]
     numbers = np.empty(len(values), np.int64)
     numbers[order] = np.arange(len(values)) - np.searchsorted(ranked, ranked)

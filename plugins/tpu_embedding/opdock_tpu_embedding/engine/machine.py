@@ -3,30 +3,36 @@
 Every method checks all that it can refuse before it changes anything.
 """
 
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import tensorflow as tf
 
 from opdock import SchemaError
 from opdock_tpu_embedding.algorithms import ALL_SLOTS
-from opdock_tpu_embedding.config import Config
+from opdock_tpu_embedding.config import Config, Table
 from opdock_tpu_embedding.cores import Caller
-from opdock_tpu_embedding.engine import rules
+from opdock_tpu_embedding.engine import rules, workers
 from opdock_tpu_embedding.engine.batches import Lookup, check_mode_override
 from opdock_tpu_embedding.engine.shards import Shard
 from opdock_tpu_embedding.engine.steps import Batch, Sent, Steps
 from opdock_tpu_embedding.engine.tables import ShardedTable
+
+T = TypeVar("T")
 
 
 class Machine:
     def __init__(self, config: Config, host: str, placed: Callable[[str, int], str | None]) -> None:
         """`placed` gives the device that the user chose for a table's shard, if any."""
         self.config = config
-        self.tables = [ShardedTable(config, table) for table in config.tables]
+        self.tables = [ShardedTable(config, table, host) for table in config.tables]
         self._host = host
         self._placed = placed
         self._steps = Steps(config)
+        self._step_elements = sum(map(math.prod, config.activation_shapes()))
 
     def load(
         self, caller: Caller, position: int, shard_id: int, slots: Sequence[tf.Tensor]
@@ -112,7 +118,7 @@ class Machine:
         results: dict[int, tf.Tensor] = {}
         for position, indices in members.items():
             lookups = [(batch.lookups[i], self.config.outputs[i].cells) for i in indices]
-            rows = self.tables[position].activations(lookups, self._host)
+            rows = self.tables[position].activations(lookups)
             results.update(zip(indices, rows, strict=True))
         return [results[index] for index in sorted(results)]
 
@@ -126,10 +132,14 @@ class Machine:
                     self.config.outputs, batch.lookups, parts, strict=True
                 ):
                     gradients[output.table_id].append((lookup, part[core]))
-        for position, table in enumerate(self.tables):
-            rate = table.table.optimization.learning_rate
-            value = step[0].rates[rate.dynamic.tag] if rate.HasField("dynamic") else rate.constant
-            table.train(gradients[position], value, self._host)
+        plans = [
+            functools.partial(held.updates, gradients[position], _rate(held.table, step[0].rates))
+            for position, held in enumerate(self.tables)
+        ]
+        self._run_all([job for jobs in self._run_all(plans) for job in jobs])
+
+    def _run_all(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        return workers.run_all(jobs, self._host, self._step_elements)
 
     def _store(self, caller: Caller, shard_id: int, slots: dict[int, Sequence[tf.Tensor]]) -> None:
         shards = {}
@@ -163,3 +173,8 @@ class Machine:
         for index, rate in enumerate(rates):
             if rate.shape.rank:
                 raise SchemaError(f"learning_rates[{index}] has shape {rate.shape}, expected ()")
+
+
+def _rate(table: Table, dynamic_rates: Sequence[float]) -> float:
+    rate = table.optimization.learning_rate
+    return float(dynamic_rates[rate.dynamic.tag] if rate.HasField("dynamic") else rate.constant)

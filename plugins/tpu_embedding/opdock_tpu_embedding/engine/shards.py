@@ -11,13 +11,14 @@ from opdock_tpu_embedding.engine import rules
 from opdock_tpu_embedding.engine.batches import Array
 
 # A rule's temporaries cover this many elements, so they fit in the cache for any table.
-_BLOCK_ELEMENTS = 1 << 17
+_BLOCK_ELEMENTS = 1 << 18
 
 
 class Shard:
     def __init__(self, table: Table, device: str, values: Sequence[tf.Tensor]) -> None:
         """`values` holds each slot, and may end with the accumulation buffer."""
         self._table = table
+        self.block_rows = max(1, _BLOCK_ELEMENTS // table.dimension)
         with tf.device(device):
             # tf.Variable would be mirrored inside a distribution strategy's scope.
             self._stored = [ResourceVariable(value, trainable=False) for value in values]
@@ -25,8 +26,9 @@ class Shard:
         self.device: str = self.slots[0].device
         for slot in self.slots:
             # A variable shares its first value's memory until a sparse access makes it copy that.
-            # Now is the time, or the first step would allocate a whole table.
-            self._gather(slot, np.zeros(0, np.int64))
+            # Now is the time, or the first step would allocate a whole table. Fetching the result
+            # waits for a remote task, so that a load that fails there is known to have failed.
+            self._gather(slot, np.zeros(0, np.int64)).numpy()
 
     def read(self, count: int) -> list[tf.Tensor]:
         """Copies of the first `count` slots."""
@@ -37,7 +39,7 @@ class Shard:
         return self._gather(self.slots[0], local_ids)
 
     def update(self, local_ids: Array, gradients: tf.Tensor, rate: float) -> None:
-        """One optimizer step on distinct rows."""
+        """One optimizer step on distinct rows, in rising order."""
         with tf.device(self.device):
             if self._table.optimization.adam.use_non_lazy_adam:
                 self._update_every_row(local_ids, gradients, rate)
@@ -48,20 +50,17 @@ class Shard:
                     var=parameters, accum=accumulators, lr=rate, grad=gradients, indices=local_ids
                 )
             else:
-                for block in self._blocks(len(local_ids)):
-                    self._apply_rule(local_ids[block], gradients[block], rate)
+                self._apply_rule(local_ids, gradients, rate)
 
     def _update_every_row(self, local_ids: Array, gradients: tf.Tensor, rate: float) -> None:
-        for block in self._blocks(self.slots[0].shape[0]):
-            hits = np.flatnonzero((local_ids >= block.start) & (local_ids < block.stop))
+        rows = self.slots[0].shape[0]
+        for start in range(0, rows, self.block_rows):
+            stop = min(start + self.block_rows, rows)
+            hits = slice(*np.searchsorted(local_ids, [start, stop]))
             dense = tf.math.unsorted_segment_sum(
-                tf.gather(gradients, hits), local_ids[hits] - block.start, block.stop - block.start
+                gradients[hits], local_ids[hits] - start, stop - start
             )
-            self._apply_rule(tf.range(block.start, block.stop, dtype=tf.int64), dense, rate)
-
-    def _blocks(self, rows: int) -> list[slice]:
-        size = max(1, _BLOCK_ELEMENTS // self._table.dimension)
-        return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
+            self._apply_rule(tf.range(start, stop, dtype=tf.int64), dense, rate)
 
     def _apply_rule(self, local_ids: Array | tf.Tensor, gradients: tf.Tensor, rate: float) -> None:
         indices = tf.convert_to_tensor(local_ids)

@@ -1,22 +1,28 @@
 """A whole table: routes ids to shards, combines rows into activations and sums gradients."""
 
+import functools
+import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from opdock_tpu_embedding.config import Config, Table
 from opdock_tpu_embedding.engine import rules
-from opdock_tpu_embedding.engine.batches import Array, Lookup, occurrence_numbers
+from opdock_tpu_embedding.engine.batches import Array, Lookup, occurrence_numbers, stable_order
 from opdock_tpu_embedding.engine.shards import Shard
+
+Job: TypeAlias = Callable[[], None]
 
 
 class ShardedTable:
-    def __init__(self, config: Config, table: Table) -> None:
+    def __init__(self, config: Config, table: Table, host: str) -> None:
         self.table = table
         self.shards: dict[int, Shard] = {}
         self._config = config
+        self._host = host
 
     def read(self, shard_id: int, count: int) -> list[tf.Tensor]:
         """The first `count` slots of a shard, of which the last may be the accumulation buffer."""
@@ -27,9 +33,9 @@ class ShardedTable:
             values.append(tf.bitcast(tf.ones(values[0].shape, tf.int32), tf.float32))
         return values
 
-    def activations(self, lookups: Sequence[tuple[Lookup, int]], host: str) -> list[tf.Tensor]:
+    def activations(self, lookups: Sequence[tuple[Lookup, int]]) -> list[tf.Tensor]:
         """The (cells, dimension) result of each lookup, given with its number of cells."""
-        fetched = self._rows([lookup.ids for lookup, _ in lookups], host)
+        fetched = self._rows([lookup.ids for lookup, _ in lookups])
         results = []
         for (lookup, cells), stored in zip(lookups, fetched, strict=True):
             rows = _scaled(rules.quantized(self.table, stored), lookup)
@@ -38,20 +44,44 @@ class ShardedTable:
             results.append(rows)
         return results
 
-    def train(self, gradients: Sequence[tuple[Lookup, tf.Tensor]], rate: float, host: str) -> None:
-        """One step, from the gradient of each lookup's activations on every core."""
+    def updates(self, gradients: Sequence[tuple[Lookup, tf.Tensor]], rate: float) -> list[Job]:
+        """One step, from the gradient of each lookup on every core, as jobs that share no row."""
         ids = np.concatenate([lookup.ids for lookup, _ in gradients])
-        rows = tf.concat([self._row_gradients(*pair) for pair in gradients], axis=0)
-        if self.table.accumulates or self._is_linear():
-            distinct, groups = tf.unique(ids)
-            if distinct.shape[0] < len(ids):
-                rows = tf.math.unsorted_segment_sum(rows, groups, distinct.shape[0])
-            self._update(distinct.numpy(), rows, rate, host)
-            return
-        numbers = occurrence_numbers(ids)
-        order = np.argsort(numbers, kind="stable")
-        for positions in np.split(order, np.cumsum(np.bincount(numbers))[:-1]):
-            self._update(ids[positions], tf.gather(rows, positions), rate, host)
+        parts = [self._row_gradients(*pair) for pair in gradients]
+        rows = parts[0] if len(parts) == 1 else tf.concat(parts, axis=0)
+        jobs: list[Job] = []
+        for shard_id, positions, local_ids in self._routes(ids):
+            if len(positions) or self.table.optimization.adam.use_non_lazy_adam:
+                if shard_id not in self.shards:
+                    self.shards[shard_id] = Shard(self.table, self._host, self._unloaded(shard_id))
+                jobs += self._jobs(self.shards[shard_id], local_ids, positions, rows, rate)
+        return jobs
+
+    def _jobs(
+        self, shard: Shard, local_ids: Array, positions: Array, rows: tf.Tensor, rate: float
+    ) -> list[Job]:
+        """`rows[positions[i]]` is a gradient for the shard's row `local_ids[i]`."""
+        # Rows are met in the order of their addresses, which halves the time on a large table.
+        order = stable_order(local_ids)
+        local_ids, positions = local_ids[order], positions[order]
+        is_first = np.diff(local_ids, prepend=-1) != 0
+
+        def apply_sums(start: int, stop: int) -> None:
+            firsts, own = is_first[start:stop], positions[start:stop]
+            sums = tf.sparse.segment_sum(rows, own, np.cumsum(firsts) - 1)
+            shard.update(local_ids[start:stop][firsts], sums, rate)
+
+        def apply_one_by_one() -> None:
+            numbers = occurrence_numbers(local_ids)
+            for turn in np.split(stable_order(numbers), np.cumsum(np.bincount(numbers))[:-1]):
+                shard.update(local_ids[turn], tf.gather(rows, positions[turn]), rate)
+
+        if not (self.table.accumulates or self._is_linear()):
+            return [apply_one_by_one]
+        if self.table.optimization.adam.use_non_lazy_adam:
+            return [functools.partial(apply_sums, 0, len(order))]
+        edges = [*np.flatnonzero(is_first)[:: shard.block_rows], len(order)]
+        return [functools.partial(apply_sums, *block) for block in itertools.pairwise(edges)]
 
     def _is_linear(self) -> bool:
         """Whether one update by a sum equals an update by each term."""
@@ -65,17 +95,8 @@ class ShardedTable:
             gradient if lookup.cells is None else tf.gather(gradient, lookup.cells), lookup
         )
 
-    def _update(self, ids: Array, gradients: tf.Tensor, rate: float, host: str) -> None:
-        for shard_id, positions, local_ids in self._routes(ids):
-            if not (len(positions) or self.table.optimization.adam.use_non_lazy_adam):
-                continue
-            if shard_id not in self.shards:
-                self.shards[shard_id] = Shard(self.table, host, self._unloaded(shard_id))
-            own = gradients if len(positions) == len(ids) else tf.gather(gradients, positions)
-            self.shards[shard_id].update(local_ids, own, rate)
-
-    def _rows(self, id_lists: Sequence[Array], host: str) -> list[tf.Tensor]:
-        if self._config.hosts == 1 and (only := self.shards.get(0)) and only.device == host:
+    def _rows(self, id_lists: Sequence[Array]) -> list[tf.Tensor]:
+        if self._config.hosts == 1 and (only := self.shards.get(0)) and only.device == self._host:
             return [only.rows(ids) for ids in id_lists]
         # Each distinct row is fetched once, in one request to each shard.
         distinct, inverse = np.unique(np.concatenate(id_lists), return_inverse=True)
@@ -107,7 +128,7 @@ class ShardedTable:
             starts = np.arange(shards) * quotient + np.minimum(np.arange(shards), remainder)
             owners = np.searchsorted(starts, ids, side="right") - 1
             local_ids = ids - starts[owners]
-        order = np.argsort(owners, kind="stable")
+        order = stable_order(owners)
         ends = np.cumsum(np.bincount(owners, minlength=shards))
         for shard_id, positions in enumerate(np.split(order, ends[:-1])):
             yield shard_id, positions, local_ids[positions]

@@ -1,0 +1,75 @@
+"""Runs a kernel's work on the engine: at once eagerly, and as a node in a graph."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from opdock import OpdockError
+from opdock_tpu_embedding import devices
+from opdock_tpu_embedding._tf_private import ResourceVariable
+from opdock_tpu_embedding.cores import Caller
+from opdock_tpu_embedding.emulator import locked
+
+Tensors: TypeAlias = Sequence[tf.Tensor]
+
+
+def on_engine(
+    op: str,
+    action: Callable[..., Tensors | None],
+    inputs: Any = (),
+    dtypes: Sequence[tf.DType] = (),
+) -> Any:
+    """Runs `action(emulator, caller, *inputs)`, where `inputs` is a nest of tensors."""
+    caller = Caller.current()
+    flat = tf.nest.flatten(inputs)
+
+    def run(*values: tf.Tensor) -> Tensors | None:
+        try:
+            with locked() as emulator, tf.device(devices.host_cpu()):
+                return action(emulator, caller, *tf.nest.pack_sequence_as(inputs, values))
+        except OpdockError as error:
+            raise type(error)(f"{op}: {error}") from None
+
+    def run_in_graph(*values: tf.Tensor) -> Tensors | None:
+        try:
+            outputs = run(*values)
+        except OpdockError as error:
+            # TensorFlow reports a ValueError as InvalidArgumentError, and others as UnknownError.
+            raise ValueError(str(error)) from None
+        return outputs and _moved(outputs, devices.host_cpu())
+
+    if tf.executing_eagerly():
+        outputs = run(*flat)
+        return outputs and _moved(outputs, caller.device or devices.host_cpu())
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return tf.py_function(run_in_graph, flat, list(dtypes), name=op)
+    # The node must stay in this process, even where a cluster makes another task the default.
+    with tf.device(devices.this_task()), tf.control_dependencies([_take_turn()]):
+        result = tf.py_function(run_in_graph, flat, list(dtypes), name=op)
+    with tf.control_dependencies(tf.nest.flatten(result)[:1]):
+        _take_turn()
+    return result
+
+
+def _take_turn() -> tf.Operation:
+    """A write to one variable, which makes a tf.function keep the ops in program order.
+
+    Being stateful is not enough: a nested function, loop or branch that uses any variable is
+    ordered only against other users of its variables.
+    """
+    host = devices.host_cpu()
+    with tf.device(host):
+        return tf.raw_ops.AssignVariableOp(resource=_turn(host).handle, value=True)
+
+
+@functools.cache
+def _turn(host: str) -> tf.Variable:
+    with tf.init_scope(), tf.device(host):
+        return ResourceVariable(True, trainable=False, name="tpu_embedding_turn")
+
+
+def _moved(tensors: Tensors, device: str) -> Tensors:
+    with tf.device(device):
+        return [tensor if tensor.device == device else tf.identity(tensor) for tensor in tensors]
