@@ -45,7 +45,10 @@ class Checks(pytest.Collector):
         path = option("expected_failures")
         try:
             options = Options(
-                **{f"{name}s": tuple(option(name)) for name in _FILTERS},
+                plugins=tuple(option("plugin")),
+                ops=tuple(option("op")),
+                kernels=tuple(option("kernel")),
+                checks=tuple(option("check")),
                 **{name: option(name) for name in ("device", "profile", "seed", "timeout")},
             )
             run = Run(options, jobs=1, expected=ExpectedFile(path) if path else None)

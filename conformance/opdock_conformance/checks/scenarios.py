@@ -30,13 +30,14 @@ def probes(subject: Subject) -> Iterator[Probe]:
     yield Probe("shapes", functools.partial(_play, perform=_shapes), _recipes_of(scenarios))
     for name, perform, judges_values in (
         ("shapes.static", _static, False),
-        ("placement.eager", _placed_eagerly, False),
-        ("placement.graph", _placed_in_graph, False),
         ("modes.function", functools.partial(_in_mode, mode=execution.function), True),
         ("modes.session", functools.partial(_in_mode, mode=execution.session), True),
     ):
         run = functools.partial(_play, perform=perform, judges_values=judges_values, traces=True)
         yield Probe(name, run, _recipes_of(scenarios), traces=True)
+    for name, check in (("eager", placement.run_eagerly), ("graph", placement.run_traced)):
+        run = functools.partial(_placed, run=check)
+        yield Probe(f"placement.{name}", run, _recipes_of(scenarios), traces=True)
 
 
 def _recipes_of(scenarios: Sequence[Scenario]) -> Callable[[Subject, Recipes], list[Recipe]]:
@@ -127,11 +128,9 @@ def _static(subject: Subject, step: Step) -> Observation:
     return _eager(subject, step)
 
 
-def _placed_eagerly(subject: Subject, step: Step) -> Observation:
+def _placed(
+    subject: Subject, case: Case, run: Callable[[execution.Feed, str], Observation]
+) -> None:
+    """Every step runs on the device, so the state that they make should be there too."""
     (placed,) = placement.on_each_device(subject, at_most=1)
-    return placement.run_eagerly(_feed(placed, step), placed.device)
-
-
-def _placed_in_graph(subject: Subject, step: Step) -> Observation:
-    (placed,) = placement.on_each_device(subject, at_most=1)
-    return placement.run_traced(_feed(placed, step), placed.device)
+    _play(placed, case, lambda _, step: run(_feed(placed, step), placed.device), traces=True)
