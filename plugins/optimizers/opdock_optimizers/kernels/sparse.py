@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
@@ -32,14 +33,26 @@ def update(
         indices = tf.cast(indices, tf.int64)
         if not tf.executing_eagerly():
             return tf.group(_update(step, grad, indices))
-        if len(tf.unique(indices).y) == len(indices):
-            _write(step, indices, step.apply(_read(step, indices), grad))
-        elif len(indices) < TRACE_FROM:
-            _update(step, grad, indices)
-        else:
-            shape = tf.raw_ops.VariableShape(input=step.variables["var"], out_type=tf.int64)
-            _traced_update(rule, tuple(shape.numpy()))(step, grad, indices)
+        _update_eagerly(step, grad, indices)
         return None
+
+
+def _update_eagerly(step: Step, grad: Tensor, indices: Tensor) -> None:
+    """With the indices at hand, the common cases need neither a graph nor its bookkeeping."""
+    listed = indices.numpy()
+    rows, lengths = np.unique(listed, return_counts=True)
+    if len(rows) == len(listed):
+        _write(step, indices, step.apply(_read(step, indices), grad))
+    elif len(listed) < TRACE_FROM:
+        grad, starts = tf.gather(grad, listed.argsort(kind="stable")), lengths.cumsum() - lengths
+        values = _read(step, rows)
+        for turn in range(lengths.max()):
+            entries = starts + np.minimum(turn, lengths - 1)
+            values = _take_turn(step, values, grad, entries, turn < lengths)
+        _write(step, rows, values)
+    else:
+        shape = tf.raw_ops.VariableShape(input=step.variables["var"], out_type=tf.int64)
+        _traced_update(step.rule, tuple(shape.numpy()))(step, grad, indices)
 
 
 @lru_cache(maxsize=256)
@@ -111,11 +124,16 @@ def _in_turn(step: Step, values: Values, grad: Tensor, starts: Tensor, lengths: 
     turns, lasts = tf.reduce_max(lengths), starts + lengths - 1
 
     def next_turn(turn: Tensor, values: Values) -> tuple[Tensor, Values]:
-        new = step.apply(values, tf.gather(grad, tf.minimum(starts + turn, lasts)))
-        return turn + 1, values | _select(turn < lengths, new, values)
+        entries = tf.minimum(starts + turn, lasts)
+        return turn + 1, _take_turn(step, values, grad, entries, turn < lengths)
 
     _, values = tf.while_loop(lambda turn, _: turn < turns, next_turn, (0, values))
     return values
+
+
+def _take_turn(step: Step, values: Values, grad: Tensor, entries: Tensor, active: Tensor) -> Values:
+    """`values`, with each active row updated by the gradient of its entry."""
+    return values | _select(active, step.apply(values, tf.gather(grad, entries)), values)
 
 
 def _select(chosen: Tensor, new: Values, old: Values) -> Values:
