@@ -55,7 +55,9 @@ class Subject:
         own = {k: v for k, v in attrs.items() if k in schema.attributes.keys() - schema.inferred}
         outputs = self.builder(own, op).call(**inputs)
         args = schema.output_args.values()
-        return outputs._make(arg.map(np.array, o) for arg, o in zip(args, outputs, strict=True))
+        return outputs._make(
+            arg.map(lambda t: np.array(t.numpy()), o) for arg, o in zip(args, outputs, strict=True)
+        )
 
     def tolerance(self, dtype: str) -> Tolerance:
         return Tolerance(*self.kernel.tolerances.get(dtype) or TOLERANCES.get(dtype, EXACT))

@@ -330,7 +330,7 @@ class Invocation:
     # Where a traced call differs.
 
     def _known(self, operand: Operand) -> np.ndarray | None:
-        return np.asarray(operand.tensor)
+        return as_array(operand.tensor)
 
     def _scalar(self, name: str) -> Any:
         return int(self.value(name))
@@ -342,7 +342,12 @@ class Invocation:
         pass
 
     def _check_bounds(self, bounds: Bounds, label: str, operand: Operand) -> None:
-        bounds.check(label, np.asarray(operand.tensor))
+        bounds.check(label, as_array(operand.tensor))
+
+
+def as_array(tensor: Any) -> np.ndarray:
+    # `np.asarray` alone fails on a scalar tensor of bfloat16.
+    return np.asarray(tensor.__array__())
 
 
 def _static(shape: Sequence[Any]) -> tuple[int | None, ...]:

@@ -16,7 +16,7 @@ from opdock.runtime import nodes, placement
 from opdock.runtime.convert import convert
 from opdock.runtime.guards import TracedInvocation
 from opdock.schema import Schema
-from opdock.validation import Invocation, Operand
+from opdock.validation import Invocation, Operand, as_array
 
 Plan = Callable[[Mapping[str, Any]], Any]
 
@@ -110,7 +110,7 @@ def _plan(invocation: Invocation, kernel: Kernel, device: str | None) -> Plan:
     def run(tensors: Mapping[str, Any]) -> Any:
         for bounds in all_bounds:
             for label, tensor in bounds.arg.labelled(tensors[bounds.arg.name]):
-                bounds.check(label, tensor.__array__())
+                bounds.check(label, as_array(tensor))
         if device is None:
             return structure(fn(**tensors, **attrs))
         with tf.device(device):

@@ -1,5 +1,6 @@
 """Validation while tracing: what is unknown until run time becomes assertions in the graph."""
 
+import functools
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -145,14 +146,48 @@ class TracedInvocation(Invocation):
         return self._axes[key]
 
     def _shape_vector(self, operand: Operand) -> tf.Tensor:
-        tensor = operand.tensor
-        if id(tensor) not in self._shape_vectors:
-            if tensor.dtype == tf.resource and operand.dtype != "resource":
-                vector = variable_shape(tensor, operand.dtype)
-            else:
-                vector = tf.shape(tensor, tf.int64)
-            self._shape_vectors[id(tensor)] = vector
-        return self._shape_vectors[id(tensor)]
+        if _is_static(operand):
+            return tf.constant(operand.shape, tf.int64)
+        if not self._shape_vectors:
+            args = self.schema.input_args.values()
+            unknown = [o for arg in args for _, o in self._labelled(arg) if not _is_static(o)]
+            self._shape_vectors = dict(zip(map(id, unknown), _true_shapes(unknown), strict=True))
+        return self._shape_vectors[id(operand)]
+
+
+def _true_shapes(operands: list[Operand]) -> list[tf.Tensor]:
+    """The shapes that the inputs really have.
+
+    Grappler lets what an op demands of its inputs flow backwards, and would fold a plain
+    `tf.shape` into the very constant that it is to be compared with.
+    """
+    is_variable = [o.tensor.dtype == tf.resource and o.dtype != "resource" for o in operands]
+    tensors = [
+        tf.stop_gradient(operand.tensor)
+        for operand, variable in zip(operands, is_variable, strict=True)
+        if not variable
+    ]
+    shapes = iter(_shapes_function(tuple(t.dtype for t in tensors))(*tensors) if tensors else ())
+    vectors = [
+        variable_shape(operand.tensor, operand.dtype) if variable else next(shapes)
+        for operand, variable in zip(operands, is_variable, strict=True)
+    ]
+    for operand, vector in zip(operands, vectors, strict=True):
+        vector.set_shape([None if operand.shape is None else len(operand.shape)])
+    return vectors
+
+
+@functools.cache
+def _shapes_function(dtypes: tuple[tf.DType, ...]) -> Any:
+    def input_shapes(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.shape(tensor, tf.int64) for tensor in tensors]
+
+    return tf.function(
+        input_shapes,
+        input_signature=[tf.TensorSpec(None, dtype) for dtype in dtypes],
+        autograph=False,
+        experimental_attributes={"_noinline": True},
+    )
 
 
 def _is_static(operand: Operand) -> bool:

@@ -87,10 +87,18 @@ def wrap(operation: tf.Operation, registry: Registry | None) -> Node:
 
 def _with_shape(call: Invocation, arg: Arg, value: Any) -> Any:
     """The input with all that validation knows of its shape, so that kernels can rely on ranks."""
-    shape = tf.TensorShape(None if arg.resource else call.declared_shape(arg))
-    return arg.map(
-        lambda t: t if t.shape.is_subtype_of(shape) else tf.ensure_shape(t, shape), value
-    )
+    shape = None if arg.resource else call.declared_shape(arg)
+
+    def refined(tensor: tf.Tensor) -> tf.Tensor:
+        if shape is None or tensor.shape.is_subtype_of(tf.TensorShape(shape)):
+            return tensor
+        if _tf_private.inside_xla():  # There it is a check too, in place of the assertions.
+            return tf.ensure_shape(tensor, shape)
+        # TFLite has no EnsureShape.
+        sizes = [tf.shape(tensor)[i] if size is None else size for i, size in enumerate(shape)]
+        return tf.reshape(tensor, tf.convert_to_tensor(sizes, tf.int32))
+
+    return arg.map(refined, value)
 
 
 def _of_real_op(op: tf.Operation, schema: Schema) -> Node:
