@@ -77,6 +77,8 @@ def _placed(feed: execution.Feed, outputs: Mapping[str, tf.Tensor], device: str)
 
 def _check_node(node: Any, actual: str, device: str) -> None:
     # Messages are strings, which only a CPU holds, and captured constants follow their users.
-    if node.op not in ("Assert", "Const") and not (actual and devices.same(actual, device)):
+    # An assignment computes nothing, and can only run where its variable is.
+    is_exempt = node.op in ("Assert", "Const", "AssignVariableOp")
+    if not is_exempt and not (actual and devices.same(actual, device)):
         where = actual or "no device"
         raise Failure(f"the node {node.name} ({node.op}) is on {where}, expected {device}")
