@@ -21,7 +21,9 @@ SCENARIOS = {s.name: s for judges in scenarios.by_op().values() for s in judges}
 
 def real_op(op, **arguments):
     """TensorFlow's own node, with no help from the declaration."""
-    return opdock.default_registry().resolve(op, backend="tpu").fn(**arguments)
+    inferred = getattr(ops, op).schema.inferred
+    given = {name: value for name, value in arguments.items() if name not in inferred}
+    return opdock.default_registry().resolve(op, backend="tpu").fn(**given)
 
 
 def shapes(outputs):

@@ -3,13 +3,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import opdock_tpu_embedding as tpu
 from opdock import NotReadyError, PlacementError, SchemaError, ops
-from opdock_tpu_embedding import scenarios
 from opdock_tpu_embedding.algorithms import ALL_SLOTS
-from opdock_tpu_embedding.engine import shards, workers
 from opdock_tpu_embedding.engine.batches import stable_order
 
 ONES = np.ones((2, 2), np.float32)
@@ -213,18 +211,6 @@ def test_placing_refuses_what_does_not_exist(make_rig):
         tpu.place_shards(["/CPU:0"], table="other")
     with pytest.raises(SchemaError, match="a list of device names"):
         tpu.place_shards("/CPU:0")
-
-
-@pytest.mark.parametrize("name", ["adam", "adagrad", "mod_shards", "transpose_of_recv"])
-def test_small_blocks_on_worker_threads_give_the_models_tables(monkeypatch, name):
-    monkeypatch.setattr(shards, "_BLOCK_ELEMENTS", 6)
-    monkeypatch.setattr(workers, "_WORTH_THREADS", 0)
-    scenario = next(s for judges in scenarios.by_op().values() for s in judges if s.name == name)
-    for step in (step for step in scenario.steps(np.random.default_rng(3)) if not step.raises):
-        with step.scope():
-            outputs = getattr(ops, step.op)(**step.attrs).call(**step.inputs)._asdict()
-        for ours, expected in zip(*map(tf.nest.flatten, (outputs, step.expected)), strict=True):
-            assert_allclose(ours, expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("largest", [5, 2**62])

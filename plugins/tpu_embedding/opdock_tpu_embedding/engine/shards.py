@@ -11,7 +11,7 @@ from opdock_tpu_embedding.engine import rules
 from opdock_tpu_embedding.engine.batches import Array
 
 # A rule's temporaries cover this many elements, so they fit in the cache for any table.
-_BLOCK_ELEMENTS = 1 << 18
+_BLOCK_ELEMENTS = 1 << 19
 
 
 class Shard:

@@ -67,14 +67,15 @@ class ShardedTable:
         is_first = np.diff(local_ids, prepend=-1) != 0
 
         def apply_sums(start: int, stop: int) -> None:
-            firsts, own = is_first[start:stop], positions[start:stop]
-            sums = tf.sparse.segment_sum(rows, own, np.cumsum(firsts) - 1)
+            firsts, sums = is_first[start:stop], _take(rows, positions[start:stop])
+            if not firsts.all():
+                sums = tf.math.segment_sum(sums, np.cumsum(firsts) - 1)
             shard.update(local_ids[start:stop][firsts], sums, rate)
 
         def apply_one_by_one() -> None:
             numbers = occurrence_numbers(local_ids)
             for turn in np.split(stable_order(numbers), np.cumsum(np.bincount(numbers))[:-1]):
-                shard.update(local_ids[turn], tf.gather(rows, positions[turn]), rate)
+                shard.update(local_ids[turn], _take(rows, positions[turn]), rate)
 
         if not (self.table.accumulates or self._is_linear()):
             return [apply_one_by_one]
@@ -91,9 +92,7 @@ class ShardedTable:
     def _row_gradients(self, lookup: Lookup, gradient: tf.Tensor) -> tf.Tensor:
         if gradient.shape.rank != 2:
             gradient = tf.reshape(gradient, (-1, self.table.dimension))
-        return _scaled(
-            gradient if lookup.cells is None else tf.gather(gradient, lookup.cells), lookup
-        )
+        return _scaled(gradient if lookup.cells is None else _take(gradient, lookup.cells), lookup)
 
     def _rows(self, id_lists: Sequence[Array]) -> list[tf.Tensor]:
         if self._config.hosts == 1 and (only := self.shards.get(0)) and only.device == self._host:
@@ -107,7 +106,7 @@ class ShardedTable:
                 parts.append(self._shard_rows(shard_id, local_ids))
         rows = tf.dynamic_stitch(places, parts)
         ends = np.cumsum([len(ids) for ids in id_lists])
-        return [tf.gather(rows, indices) for indices in np.split(inverse, ends[:-1])]
+        return [_take(rows, indices) for indices in np.split(inverse, ends[:-1])]
 
     def _shard_rows(self, shard_id: int, local_ids: Array) -> tf.Tensor:
         if shard_id in self.shards:
@@ -144,6 +143,11 @@ class ShardedTable:
             "It holds zeros here; on a TPU its contents are undefined",
             stacklevel=1,
         )
+
+
+def _take(rows: tf.Tensor, positions: Array) -> tf.Tensor:
+    # tf.gather spends longer in Python than a small batch spends in the kernel.
+    return tf.raw_ops.Gather(params=rows, indices=positions)
 
 
 def _scaled(rows: tf.Tensor, lookup: Lookup) -> tf.Tensor:

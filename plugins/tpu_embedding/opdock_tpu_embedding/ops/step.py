@@ -115,8 +115,8 @@ class SendTPUEmbeddingGradients(_WithConfig, rules=[_gradient_shapes]):
 class TPUEmbeddingActivations(Op):
     """Returns `sliced_activations`. TensorFlow 1 used it to mark where gradients are collected."""
 
-    table_id: Attr[NonNegativeInt] = Attr(..., "The table that was looked up.", samples=(0, 2))
-    lookup_id: Attr[NonNegativeInt] = Attr(..., "Which of its lookups this is.", samples=(0, 3))
+    table_id: Attr[NonNegativeInt] = Attr(..., "The table that was looked up.")
+    lookup_id: Attr[NonNegativeInt] = Attr(..., "Which of its lookups this is.")
 
     class Inputs(Tensors):
         embedding_variable: Annotated[

@@ -7,6 +7,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -161,6 +162,16 @@ def _enqueued(op: str, rng: Rng) -> list[Step]:
     return script.steps
 
 
+def _with_defaults(op: str, rng: Rng) -> list[Step]:
+    """One core, and every attribute that has a default is left to it."""
+    feature = replace(_FEATURES_OF[op][0], table=0, shape=(3, 1))
+    script = Script(rng, [Table()], [feature], Cluster(), op)
+    script.start()
+    script.enqueue("inference")
+    script.receive()
+    return script.steps
+
+
 def _transpose(rng: Rng) -> list[Step]:
     """With SGD at rate 1, a table falls by exactly the gradient of Recv's outputs."""
     unit = {"learning_rate": {"constant": 1}}
@@ -238,6 +249,7 @@ def _with_the_ops_they_judge() -> Iterator[tuple[Scenario, Sequence[str]]]:
     for op in _FEATURES_OF:
         name = "_".join(re.findall("[A-Z][a-z]+", op.replace("EnqueueTPUEmbedding", ""))).lower()
         yield _scenario(name, _enqueued, op, check="values"), [op, *[RECV] * (op == ARBITRARY)]
+        yield _scenario(f"{name}_defaults", _with_defaults, op, check="values"), [op]
     yield _scenario("transpose_of_recv", _transpose, check="gradients"), [SEND]
     yield _scenario("around_the_rule", _around_the_rule), [RECV, SEND]
     yield _scenario("pipelined", _pipelined), [RECV, SEND]

@@ -223,7 +223,7 @@ class Script:
         for shard in range(self._cluster.hosts):
             for index, table in enumerate(self._tables):
                 algorithm, attrs = ALGORITHMS[table.algorithm], self._shard_attrs(shard)
-                named = index % 2 == by_name
+                named = (index + shard) % 2 == by_name
                 attrs |= {"table_name": f"table_{index}"} if named else {"table_id": index}
                 attrs |= {"config": b""} if steps else {}
                 slots = dict(zip(algorithm.slots, self._shard(index, shard), strict=True))
@@ -275,15 +275,17 @@ class Script:
             inputs = {first: indices, "embedding_indices": ids, "aggregation_weights": weights}
             if any(table.combiner != "sum" for table in self._tables):
                 attrs["combiners"] = [table.combiner for table in self._tables]
+            attrs |= {"T1": "int64", "T2": "int64", "T3": "float64"} if wide else {}
         if op.endswith(("SparseTensorBatch", "RaggedTensorBatch")):
             attrs["table_ids"] = [f.table for f in features]
+        if "table_ids" in attrs and any(f.shape[1] > 1 for f in features):
             attrs["max_sequence_lengths"] = [f.shape[1] if f.is_sequence else 0 for f in features]
             attrs["num_features"] = [1 if f.is_sequence else f.shape[1] for f in features]
         inputs["mode_override"] = np.array(mode.encode(), object)
         ordinal = core % (self._cluster.cores // self._cluster.hosts)
         if op.startswith("Dynamic"):
             inputs["device_ordinal"] = np.array(ordinal, np.int32)
-        else:
+        elif self._cluster.cores > 1:
             attrs["device_ordinal"] = ordinal
         # The host feeds all of its cores, so only the ordinal tells them apart.
         return Step(op, attrs, inputs, scope=_as(core - ordinal))
