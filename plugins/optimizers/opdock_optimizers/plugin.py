@@ -40,10 +40,12 @@ def opdock_checks() -> list[Check]:
 
 @hookimpl
 def opdock_expected_failures() -> list[ExpectedFailure]:
+    def expect(op: str, check: str, defect: str, dtype: str = "*") -> ExpectedFailure:
+        reason = f"A defect of TensorFlow's kernel: {defect}."
+        return ExpectedFailure(op, "native", check, reason, backend="cpu", dtype=dtype)
+
     return [
-        ExpectedFailure(op, "native", check.id, f"In TensorFlow's kernel {defect}.", backend="cpu")
-        for op, check, defect in (
-            ("ResourceSparseApplyFtrl*", checks.UNTRAINED_WEIGHTS, native.ZERO_OVER_ZERO),
-            ("ResourceSparseApplyAdagradDA", checks.STEP_ZERO, native.STEP_ZERO),
-        )
+        expect("ResourceSparseApplyFtrl*", checks.UNTRAINED_WEIGHTS.id, native.ZERO_OVER_ZERO),
+        expect("ResourceSparseApplyAdagradDA", checks.STEP_ZERO.id, native.STEP_ZERO),
+        expect("ResourceApplyMomentum", "modes.xla", native.NO_COMPLEX_XLA, "complex*"),
     ]
