@@ -24,3 +24,18 @@ def models():
     if not folder:
         pytest.skip("OPDOCK_TEST_MODELS is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def install_plugin(tmp_path):
+    """Makes source text an installed plugin for subprocesses, and gives their environment."""
+
+    def install(name, source):
+        site = tmp_path / "site"
+        (info := site / f"{name}-1.0.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[opdock.v1]\n{name} = {name}_plugin\n")
+        (site / f"{name}_plugin.py").write_text(source)
+        return {**os.environ, "PYTHONPATH": str(site)}
+
+    return install

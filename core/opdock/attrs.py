@@ -96,7 +96,7 @@ def _as_python(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     try:
         return validate(value)
     except ValidationError:
-        if _decoded(value) == value:
+        if not any(isinstance(v, bytes) for v in (value if isinstance(value, tuple) else [value])):
             raise
         return validate(_decoded(value))
 

@@ -39,7 +39,14 @@ class Settings:
     control_inputs: tuple[Any, ...] = ()
 
 
-class Call(Generic[P, R]):
+class _Method:
+    """`call` or `build` of an op that is known only as an `Op`."""
+
+    def __get__(self, builder: "Op | None", owner: type) -> Callable[..., Any]:
+        raise NotImplementedError
+
+
+class Call(_Method, Generic[P, R]):
     """Declares an op's inputs and outputs, and types its `call` by them."""
 
     def __init__(self, inputs: Callable[P, Tensors], outputs: type[R]) -> None:
@@ -50,7 +57,7 @@ class Call(Generic[P, R]):
         return typing.cast(Callable[P, R], self if builder is None else MethodType(_call, builder))
 
 
-class Build(Generic[P, R]):
+class Build(_Method, Generic[P, R]):
     """Types an op's `build`. Given a class of `Edges`, type checkers know the Inst's names too."""
 
     @overload
@@ -80,9 +87,8 @@ class Op:
     _registry: ClassVar["Registry | None"] = None
     _settings: Settings
 
-    if TYPE_CHECKING:
-        call: ClassVar[Any]
-    build: ClassVar[Any] = Build(Tensors, Tensors)
+    call: ClassVar[_Method]
+    build: ClassVar[_Method] = Build(Tensors, Tensors)
 
     def __init_subclass__(
         cls, rules: Sequence[Rule] | None = None, sizes: DerivedSizes | None = None

@@ -200,7 +200,9 @@ class Registry:
                 except (OpdockError, AttributeError) as error:
                     plugin.errors.append(f"kernel {kernel.name!r} is refused: {error}")
                 else:
-                    tables.setdefault(kernel.op_name, {})[kernel] = plugin
+                    table = tables.setdefault(kernel.op_name, {})
+                    _report_namesakes(kernel, plugin, table)
+                    table[kernel] = plugin
             return tables
 
         return self._once("kernels", index)
@@ -221,6 +223,17 @@ def _check_kernel(kernel: Kernel, op: type[Op], backends: list[str]) -> None:
             f"{schema.name}: its function must take the keywords "
             f"{', '.join(schema.kernel_keywords)}: {error}"
         ) from None
+
+
+def _report_namesakes(kernel: Kernel, plugin: Plugin, others: Mapping[Kernel, Plugin]) -> None:
+    """Priorities still choose between them, but `using` and reports cannot tell them apart."""
+    for other, owner in others.items():
+        dtypes_meet = not kernel.dtypes or not other.dtypes or {*kernel.dtypes} & {*other.dtypes}
+        if kernel.name == other.name and dtypes_meet and {*kernel.backends} & {*other.backends}:
+            plugin.errors.append(
+                f"kernel {kernel.name!r} is ambiguous: "
+                f"{kernel.op_name} has a kernel of that name from plugin {owner.name} too"
+            )
 
 
 def _declared_twice(name: str, owners: list[tuple[Plugin, OpSpec]]) -> str:

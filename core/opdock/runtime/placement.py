@@ -78,7 +78,8 @@ def _home(op: str, target: str | None, variable_devices: Iterable[str]) -> str |
 def _backends_of(op: str, spec: tf.DeviceSpec, registry: Registry) -> list[Backend]:
     """The backends of the present devices that `spec` may mean, best first."""
     devices = tf.config.list_logical_devices()
-    present = [tf.DeviceSpec.from_string(device.name) for device in devices]
+    local = tf.DeviceSpec(job="localhost", replica=0, task=0)
+    present = [local.make_merged_spec(tf.DeviceSpec.from_string(d.name)) for d in devices]
     known = {kind: backend for backend in registry.backends() for kind in backend.device_types}
     if not tf.compat.v1.executing_eagerly_outside_functions():
         # A v1 Graph gets its devices from the Session that runs it, perhaps on other machines.
