@@ -1,5 +1,6 @@
 """The scan, with a cell such as a third party would write, against an unrolled loop."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,14 +20,16 @@ class Leaky:
 
     leak: float = 0.5
 
-    def step(self, weights, x, state):
-        (w, r), (h,) = weights, state
-        s = tf.sigmoid(x @ w + h @ r)
-        return self.leak * h + s, s
+    def arrange(self, weights):
+        return *map(tf.transpose, weights), weights[1]
 
-    def step_back(self, weights, x, state, values, grads):
+    def step(self, arranged, x, state):
+        s = tf.sigmoid(arranged[0] @ x + arranged[1] @ state[0])
+        return self.leak * state[0] + s, s
+
+    def step_back(self, arranged, x, state, values, grads):
         dz = tf.add_n(grads) * values[1] * (1 - values[1])
-        dh = self.leak * grads[0] + tf.matmul(dz, weights[1], transpose_b=True)
+        dh = self.leak * grads[0] + arranged[2] @ dz
         return (dh,), (x, state[0], dz)
 
     def gradients(self, weights, terms):
@@ -50,7 +53,8 @@ def unrolled(w, r, x, h, lengths=LENGTHS, reverse=False):
     rows = [None] * len(x)
     for time in reversed(range(len(x))) if reverse else range(len(x)):
         running = tf.constant(time < np.broadcast_to(lengths, BATCH)[:, None], tf.float64)
-        values = Leaky().step((w, r), x[time], (h,))
+        s = tf.sigmoid(x[time] @ w + h @ r)
+        values = (h / 2 + s, s)
         h += running * (values[0] - h)
         rows[time] = [running * value for value in values]
     return [*map(tf.stack, zip(*rows, strict=True)), h]
@@ -77,6 +81,10 @@ def assert_right(got, time=5, **options):
         np.testing.assert_allclose(ours, theirs, atol=1e-12, strict=True)
 
 
+def is_compiled(op):
+    return "_XlaMustCompile" in op.node_def.attr
+
+
 def traced(function, ranks=True, **options):
     specs = [tf.TensorSpec([None] * t.ndim if ranks else None, t.dtype) for t in inputs()]
     return tf.function(lambda *t: function(*t), specs, autograph=False, **options)
@@ -89,6 +97,25 @@ def traced(function, ranks=True, **options):
 def test_eager_values_and_gradients(time, lengths, reverse):
     options = {"lengths": lengths, "reverse": reverse}
     assert_right(with_gradients(scanned, **options)(*inputs(time)), time, **options)
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_graph_does_not_feed_zeros_for_an_output_that_the_loss_ignores(known):
+    def gradient(forward, *tensors):
+        with tf.GradientTape() as tape:
+            tape.watch(tensors)
+            total = loss(forward(*tensors, lengths=tf.shape(tensors[2])[0])[1:2])
+        return tape.gradient(total, tensors)
+
+    tensors = inputs(170)  # Small zeros are constants, which are not worth finding.
+    function = functools.partial(gradient, scanned)
+    function = (tf.function(function) if known else traced(function)).get_concrete_function(
+        *tensors
+    )
+    (*_, backward) = (op for op in function.graph.get_operations() if is_compiled(op))
+    assert sum(tensor.shape.rank == 3 for tensor in backward.inputs) == 4  # x, 2 values, 1 gradient
+    for ours, theirs in zip(function(*tensors), gradient(unrolled, *tensors), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-10)
 
 
 def test_without_training_the_gradient_is_still_right():
@@ -199,7 +226,7 @@ def compiled_calls(time, **options):
     return [
         (op.get_attr("f").name, *(str(t.shape) for t in op.inputs))
         for op in graph.get_operations()
-        if "_XlaMustCompile" in op.node_def.attr
+        if is_compiled(op)
     ]
 
 
@@ -213,10 +240,10 @@ def test_inference_stacks_only_the_outputs():
         w, r, x, h = inputs()
         function = tf.function(lambda: scan(Leaky(), (w, r), x, (h,), training=training))
         operations = function.get_concrete_function().graph.get_operations()
-        (call,) = (op for op in operations if "_XlaMustCompile" in op.node_def.attr)
+        (call,) = (op for op in operations if is_compiled(op))
         return sum(output.shape.rank == 3 for output in call.outputs)
 
-    assert (stacked(training=False), stacked(training=True)) == (1, 2)
+    assert (stacked(training=False), stacked(training=True)) == (1, 3)
 
 
 def test_in_float32_rounds_once_and_leaves_other_dtypes_alone():

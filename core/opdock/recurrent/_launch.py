@@ -1,14 +1,14 @@
 """How the loops are run: op by op, or compiled once for a whole range of lengths."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from opdock.recurrent import _loops
 from opdock.recurrent._cell import Cell, Tensors
-from opdock.recurrent._loops import Extent, size
+from opdock.recurrent._loops import Extent, Trace, size
 from opdock.runtime.xla import xla_allowed
 
 # Up to here an eager loop takes milliseconds, where compiling it would take half a second.
@@ -36,12 +36,12 @@ def forward(
     extent: Extent,
     *,
     compile: bool,
-) -> tuple[Tensors, Tensors]:
-    """`_loops.forward`. The values may be longer than `x`."""
+) -> Trace:
+    """`_loops.forward`. Its stacks may be longer than `x`."""
     x = _padded(x, _capacity(x, compile))
     if not compile:
         return _loops.forward(cell, kept, weights, x, state, extent)
-    return _run_compiled(_loops.forward, (cell, kept), weights, x, state, extent)
+    return Trace(*_run_compiled(_loops.forward, (cell, kept), weights, x, state, extent))
 
 
 def backward(
@@ -50,19 +50,23 @@ def backward(
     x: tf.Tensor,
     state: Tensors,
     values: Tensors,
-    grads: Tensors,
+    grads: Sequence[tf.Tensor | None],
     final_grads: Tensors,
     extent: Extent,
     *,
     compile: bool,
 ) -> tuple[Tensors, Tensors]:
     """`_loops.backward`. The values may be those of `forward`; the terms are as long."""
-    padded = functools.partial(_padded, capacity=_capacity(x, compile))
-    x, values, grads = tf.nest.map_structure(padded, (x, values, grads))
+    capacity = _capacity(x, compile)
+    x, values, grads = tf.nest.map_structure(
+        lambda sequence: None if sequence is None else _padded(sequence, capacity),
+        (x, values, grads),
+    )
     if not compile:
         return _loops.backward(cell, weights, x, state, values, grads, final_grads, extent)
     arguments = (x, state, values, grads, final_grads, extent)
-    return _run_compiled(_loops.backward, (cell,), weights, *arguments)
+    state_grads, terms = _run_compiled(_loops.backward, (cell,), weights, *arguments)
+    return state_grads, terms
 
 
 def _capacity(x: tf.Tensor, compile: bool) -> int | tf.Tensor:
@@ -86,17 +90,13 @@ def _padded(sequence: tf.Tensor, capacity: int | tf.Tensor) -> tf.Tensor:
 
 def _run_compiled(
     loop: Callable[..., Any], settings: tuple[object, ...], weights: Tensors, *batched: Any
-) -> tuple[Tensors, Tensors]:
-    def of_any_batch(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
-        if tensor is None:
-            return None
-        shape = tensor.shape.as_list()
-        return tf.TensorSpec([None] * len(shape[:-1]) + shape[-1:], tensor.dtype)
+) -> Any:
+    def of_any_size(tensor: tf.Tensor | None) -> tf.TensorSpec | None:
+        return None if tensor is None else tf.TensorSpec([None] * tensor.shape.rank, tensor.dtype)
 
     weight_specs = tuple(tf.TensorSpec(weight.shape, weight.dtype) for weight in weights)
-    specs = (weight_specs, *tf.nest.map_structure(of_any_batch, batched))
-    results: tuple[Tensors, Tensors] = _program(loop, settings, specs)(weights, *batched)
-    return results
+    specs = (weight_specs, *tf.nest.map_structure(of_any_size, batched))
+    return _program(loop, settings, specs)(weights, *batched)
 
 
 @functools.lru_cache(_CACHED_PROGRAMS)

@@ -3,7 +3,7 @@
 Sequences may hold more steps than are run. The stacked results are as long, and zero there.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -15,33 +15,46 @@ _Step: TypeAlias = Callable[[tf.Tensor, Tensors], tuple[Tensors, Tensors]]
 
 
 class Extent(NamedTuple):
-    """Which steps run. Without `lengths`, every row takes part in all of them."""
+    """Which steps run. Without `lengths`, every sequence takes part in all of them."""
 
     steps: tf.Tensor
     """At least 1, as the first step is what tells the widths of the results."""
     lengths: tf.Tensor | None = None
-    """[batch, 1]"""
     filler: tf.Tensor | None = None
-    """[batch, 1]: what a row yields once it has ended."""
+    """What each sequence yields once it has ended."""
+
+
+class Trace(NamedTuple):
+    """What the forward loop leaves."""
+
+    state: Tensors
+    output: tf.Tensor
+    """The first value, [time, batch, width]. Nearly every caller reads it, so the loop turns it."""
+    values: Tensors
+    """As the cell made them: [time, width, batch]."""
 
 
 def forward(
     cell: Cell, kept: int | None, weights: Tensors, x: tf.Tensor, state: Tensors, extent: Extent
-) -> tuple[Tensors, Tensors]:
-    """The final state, and the first `kept` values of every step (all of them for None)."""
-    inputs = _reader(x)
+) -> Trace:
+    """Keeps the first `kept` values of every step; all of them for None."""
+    arranged, inputs = cell.arrange(weights), _reader(x)
 
-    def advance(time: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-        x_now = inputs(time)
+    def advance(time: tf.Tensor, old: Tensors) -> tuple[Tensors, Tensors]:
+        x_now = _turn(inputs(time))
         if extent.lengths is None:
-            values = cell.step(weights, x_now, state)
-            return values[: len(state)], values[:kept]
-        running = time < extent.lengths
-        # Differentiating the step would otherwise multiply NaN in the padding by zero.
-        values = cell.step(weights, tf.where(running, x_now, extent.filler), state)
-        return _masked(running, extent, values[: len(state)], state, values[:kept])
+            values = cell.step(arranged, x_now, old)
+            new = values[: len(old)]
+        else:
+            running = time < extent.lengths
+            # Differentiating the step would otherwise multiply NaN in the padding by zero.
+            values = cell.step(arranged, tf.where(running, x_now, extent.filler), old)
+            results = values[: 1 if kept == 0 else kept]
+            new, values = _masked(running, extent, values[: len(old)], old, results)
+        return new, (_turn(values[0]), *values[:kept])
 
-    return _iterate(advance, state, x, extent.steps, descending=False)
+    final, stacks = _iterate(advance, _turned(state), x, extent.steps, descending=False)
+    return Trace(_turned(final), stacks[0], stacks[1:])
 
 
 def backward(
@@ -50,28 +63,33 @@ def backward(
     x: tf.Tensor,
     state: Tensors,
     values: Tensors,
-    grads: Tensors,
+    grads: Sequence[tf.Tensor | None],
     final_grads: Tensors,
     extent: Extent,
 ) -> tuple[Tensors, Tensors]:
-    """The gradient of the initial state, and the cell's terms of every step."""
-    inputs = _reader(x)
+    """The gradient of the initial state, and the cell's terms as [time, batch, width].
+
+    `values` are those of a `Trace`. Among `grads`, None stands for zeros.
+    """
+    arranged, inputs, initial = cell.arrange(weights), _reader(x), _turned(state)
     all_values = [_reader(value) for value in values]
-    all_grads = [_reader(grad) for grad in grads]
+    all_grads = [None if grad is None else _reader(grad) for grad in grads]
 
     def retreat(time: tf.Tensor, carried: Tensors) -> tuple[Tensors, Tensors]:
-        state_grads, terms = cell.step_back(
-            weights,
-            inputs(time),
-            _state_before(time, state, all_values),
-            tuple(stored(time) for stored in all_values),
-            _added(carried, tuple(stored(time) for stored in all_grads)),
+        now = tuple(stored(time) for stored in all_values)
+        upstream = tuple(
+            _turn(stored(time)) if stored else tf.zeros_like(value)
+            for stored, value in zip(all_grads, now, strict=False)
         )
-        if extent.lengths is None:
-            return state_grads, terms
-        return _masked(time < extent.lengths, extent, state_grads, carried, terms)
+        before = _state_before(time, initial, all_values)
+        x_now = _turn(inputs(time))
+        new, terms = cell.step_back(arranged, x_now, before, now, _added(carried, upstream))
+        if extent.lengths is not None:
+            new, terms = _masked(time < extent.lengths, extent, new, carried, terms)
+        return new, _turned(terms)
 
-    return _iterate(retreat, final_grads, x, extent.steps, descending=True)
+    state_grads, terms = _iterate(retreat, _turned(final_grads), x, extent.steps, descending=True)
+    return _turned(state_grads), terms
 
 
 def size(tensor: tf.Tensor, axis: int) -> int | tf.Tensor:
@@ -80,10 +98,19 @@ def size(tensor: tf.Tensor, axis: int) -> int | tf.Tensor:
     return tf.shape(tensor)[axis] if known is None else known
 
 
+def _turn(matrix: tf.Tensor) -> tf.Tensor:
+    """Callers have a row for each sequence, and cells a column."""
+    return tf.raw_ops.Transpose(x=matrix, perm=(1, 0))
+
+
+def _turned(matrices: Tensors) -> Tensors:
+    return tuple(map(_turn, matrices))
+
+
 def _masked(
     running: tf.Tensor, extent: Extent, new: Tensors, old: Tensors, results: Tensors
 ) -> tuple[Tensors, Tensors]:
-    """Rows that have ended keep what they carried, and yield the filler."""
+    """Sequences that have ended keep what they carried, and yield the filler."""
     carried = tuple(tf.where(running, *pair) for pair in zip(new, old, strict=True))
     return carried, tuple(tf.where(running, result, extent.filler) for result in results)
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from opdock.autograph import unconverted
 from opdock.recurrent import _launch
 from opdock.recurrent._cell import Cell, Tensors
-from opdock.recurrent._loops import Extent, size
+from opdock.recurrent._loops import Extent, Trace, size
 from opdock.runtime.xla import xla_allowed
 
 S = TypeVar("S")
@@ -69,8 +69,8 @@ def scan(
         values, final = _with_backward_pass(cell, inputs, extent, outputs, training)
     else:
         # Such a graph is meant for a process without opdock, which has no custom gradient.
-        final, values = _launch.forward(cell, outputs, *inputs, extent, compile=False)
-        values, final = _trimmed(values, final, inputs)
+        trace = _launch.forward(cell, _kept(outputs), *inputs, extent, compile=False)
+        values, final = _results(trace, outputs, inputs)
     if reverse:
         values = tuple(_reversed(value, extent) for value in values)
     return Scanned(values, _poisoned(final, extent))
@@ -93,8 +93,8 @@ def scan_backward(
     [time, batch, width]. What they hold past a row's length is ignored.
     """
     inputs = _prepared(weights, x, state)
-    values, grads = _of_rank(3, values), _of_rank(3, grads)
-    upstream = Scanned(grads, tuple(map(tf.zeros_like, inputs.state)))
+    values = tuple(map(_turned, _of_rank(3, values)))
+    upstream = Scanned(_of_rank(3, grads), tuple(map(tf.zeros_like, inputs.state)))
     extent = _extent(inputs.x, lengths)
     return _backward(cell, inputs, values, upstream, extent, _launch.should_compile(inputs.x))
 
@@ -104,24 +104,22 @@ def _with_backward_pass(
 ) -> Scanned:
     compile = _launch.should_compile(inputs.x)
 
-    def forward(inputs: _Inputs, kept: int | None) -> tuple[Tensors, Tensors]:
+    def forward(inputs: _Inputs, kept: int | None) -> Trace:
         # Cut off on both sides, so that TensorFlow never derives a gradient of the loop itself.
-        results = _launch.forward(cell, kept, *_detached(inputs), extent, compile=compile)
-        final, values = _detached(results)
-        return final, values
+        return _detached(_launch.forward(cell, kept, *_detached(inputs), extent, compile=compile))
 
     def run(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
         given = tf.nest.pack_sequence_as(inputs, tensors)
-        final, values = forward(given, None if training else outputs)
+        trace = forward(given, None if training else _kept(outputs))
 
         @unconverted
         def gradient(*grads: tf.Tensor) -> list[tf.Tensor]:
             grads = tuple(map(tf.convert_to_tensor, grads))
             upstream = Scanned(_of_rank(3, grads[:outputs]), _of_rank(2, grads[outputs:]))
-            all_values = values if training else forward(given, None)[1]
-            return _flat(_backward(cell, given, all_values, upstream, extent, compile))
+            values = (trace if training else forward(given, None)).values
+            return _flat(_backward(cell, given, values, upstream, extent, compile))
 
-        return _flat(_trimmed(values[:outputs], final, given)), gradient
+        return _flat(_results(trace, outputs, given)), gradient
 
     results = tuple(tf.custom_gradient(run)(*_flat(inputs)))
     return Scanned(results[:outputs], results[outputs:])
@@ -130,18 +128,28 @@ def _with_backward_pass(
 def _backward(
     cell: Cell, inputs: _Inputs, values: Tensors, upstream: Scanned, extent: Extent, compile: bool
 ) -> Gradients:
-    sources = (inputs, values, upstream)
-    (weights, x, state), values, upstream = _detached(sources)
+    grads = tuple(None if _is_zeros(grad) else grad for grad in upstream.values)
+    sources = (inputs, values, grads, upstream.state)
+    (weights, x, state), values, grads, final_grads = _detached(sources)
     state_grads, terms = _launch.backward(
-        cell, weights, x, state, values, *upstream, extent, compile=compile
+        cell, weights, x, state, values, grads, final_grads, extent, compile=compile
     )
     steps, rows = size(x, 0), size(x, 0) * size(x, 1)
     terms = tuple(tf.reshape(_first(steps, term), [rows, size(term, 2)]) for term in terms)
     # Outside the compiled loop, so that a graph drops the products that nobody reads.
     weight_grads, x_grad = cell.gradients(weights, terms)
-    grads = Gradients(weight_grads, tf.reshape(x_grad, tf.shape(x)), _poisoned(state_grads, extent))
-    final = _shaped_like(_first_order_only(_flat(grads), _flat(sources)), _flat(inputs))
-    return Gradients(*tf.nest.pack_sequence_as(grads, final))
+    found = Gradients(weight_grads, tf.reshape(x_grad, tf.shape(x)), _poisoned(state_grads, extent))
+    final = _shaped_like(_first_order_only(_flat(found), _flat(sources)), _flat(inputs))
+    return Gradients(*tf.nest.pack_sequence_as(found, final))
+
+
+def _is_zeros(grad: tf.Tensor) -> bool:
+    """Whether this is what autodiff puts in a graph for an output that the loss does not use."""
+    if not tf.is_symbolic_tensor(grad):
+        return False
+    if grad.op.type == "Fill":
+        return bool(tf.get_static_value(grad.op.inputs[1]) == 0)
+    return bool(grad.op.type == "ZerosLike")
 
 
 def _first_order_only(grads: list[tf.Tensor], sources: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -171,7 +179,7 @@ def _extent(x: tf.Tensor, lengths: tf.Tensor | None) -> Extent:
     known = tf.get_static_value(lengths)
     if known is not None and known.size and 0 < known.min() == known.max() <= (x.shape[0] or 0):
         return Extent(tf.constant(int(known.max())))
-    lengths = tf.broadcast_to(tf.reshape(lengths, [-1, 1]), [size(x, 1), 1])
+    lengths = tf.broadcast_to(tf.reshape(lengths, [-1]), [size(x, 1)])
     valid = (lengths >= 0) & (lengths <= tf.cast(steps, lengths.dtype))
     lengths = tf.cast(lengths, tf.int32)
     # XLA drops assertions, so a row with a bad length has ended at once and yields NaN throughout.
@@ -184,22 +192,34 @@ def _extent(x: tf.Tensor, lengths: tf.Tensor | None) -> Extent:
 
 def _poisoned(state: Tensors, extent: Extent) -> Tensors:
     """`state`, with NaN in the rows whose length is bad."""
-    return state if extent.filler is None else tuple(part + extent.filler for part in state)
+    if extent.filler is None:
+        return state
+    return tuple(part + tf.expand_dims(extent.filler, 1) for part in state)
 
 
 def _reversed(sequence: tf.Tensor, extent: Extent) -> tf.Tensor:
-    lengths = extent.steps if extent.lengths is None else extent.lengths[:, 0]
+    lengths = extent.steps if extent.lengths is None else extent.lengths
     lengths = tf.broadcast_to(lengths, [size(sequence, 1)])
     return tf.reverse_sequence(sequence, lengths, seq_axis=0, batch_axis=1)
 
 
-def _trimmed(values: Tensors, final: Tensors, inputs: _Inputs) -> Scanned:
-    """The loop's results without the padding, and with the sizes that are known."""
+def _kept(outputs: int) -> int:
+    """How many values the outputs need. The first comes as the trace's own output."""
+    return outputs if outputs > 1 else 0
+
+
+def _results(trace: Trace, outputs: int, inputs: _Inputs) -> Scanned:
+    """Without the padding, and with the sizes that are known."""
     steps, known = size(inputs.x, 0), inputs.x.shape[:2].concatenate([None])
-    return Scanned(
-        tuple(tf.ensure_shape(_first(steps, value), known) for value in values),
-        _shaped_like(final, inputs.state),
-    )
+    # Turned out here, so that a graph drops those that nobody reads.
+    others = (_turned(_first(steps, value)) for value in trace.values[1:outputs])
+    values = (_first(steps, trace.output), *others)
+    shaped = tuple(tf.ensure_shape(value, known) for value in values)
+    return Scanned(shaped, _shaped_like(trace.state, inputs.state))
+
+
+def _turned(sequence: tf.Tensor) -> tf.Tensor:
+    return tf.transpose(sequence, [0, 2, 1])
 
 
 def _first(steps: int | tf.Tensor, sequence: tf.Tensor) -> tf.Tensor:
@@ -207,11 +227,12 @@ def _first(steps: int | tf.Tensor, sequence: tf.Tensor) -> tf.Tensor:
 
 
 def _detached(structure: S) -> S:
-    return cast(S, tf.nest.map_structure(tf.stop_gradient, structure))
+    detached = (None if t is None else tf.stop_gradient(t) for t in tf.nest.flatten(structure))
+    return cast(S, tf.nest.pack_sequence_as(structure, list(detached)))
 
 
 def _flat(structure: object) -> list[tf.Tensor]:
-    return list(tf.nest.flatten(structure))
+    return [tensor for tensor in tf.nest.flatten(structure) if tensor is not None]
 
 
 def _shaped_like(tensors: Sequence[tf.Tensor], models: Sequence[tf.Tensor]) -> Tensors:

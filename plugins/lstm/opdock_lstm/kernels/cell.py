@@ -36,11 +36,13 @@ class BlockCell:
     use_peephole: bool
     forget_bias: float = 0.0
     cell_clip: float = 0.0
+    gate_axis: Literal[0, 1] = 0
+    """The scan has a column for each sequence, and the ops of a single step have a row."""
 
-    def step(self, weights: Tensors, x: Tensor, state: Tensors) -> Values:
-        w, b, wci, wcf, wco = weights
-        h_prev, cs_prev = state
-        blocks = tf.split(tf.matmul(tf.concat([x, h_prev], axis=1), w) + b, 4, axis=1)
+    def activate(self, preactivations: Tensor, peepholes: Tensors, cs_prev: Tensor) -> Values:
+        """A step from its matrix product on."""
+        wci, wcf, wco = peepholes
+        blocks = tf.split(preactivations, 4, self.gate_axis)
         z = dict(zip(self.gate_order, blocks, strict=True))
         i = tf.sigmoid(self._peeping(z["i"], wci, cs_prev))
         f = tf.sigmoid(self._peeping(z["f"] + self.forget_bias, wcf, cs_prev))
@@ -59,7 +61,7 @@ class BlockCell:
         """The gradients of the gates before their activations, of cs_prev and of the peepholes.
 
         `grads` are those of h and cs, or of all values. The peepholes' are not yet summed over
-        the rows, and are left out where the cell has none.
+        the batch, and are left out where the cell has none.
         """
         wci, wcf, wco = peepholes
         _, cs, i, f, o, ci, co = values
@@ -78,30 +80,45 @@ class BlockCell:
         dz["f"] = total("f", d_cs * cs_prev) * f * (1 - f)
         dz["c"] = total("ci", d_cs * i) * (1 - ci * ci)
         d_cs_prev = self._peeping(self._peeping(d_cs * f, wci, dz["i"]), wcf, dz["f"])
-        by_row = (dz["i"] * cs_prev, dz["f"] * cs_prev, dz["o"] * cs) if self.use_peephole else ()
-        return tf.concat([dz[gate] for gate in self.gate_order], axis=1), d_cs_prev, by_row
+        unsummed = (dz["i"] * cs_prev, dz["f"] * cs_prev, dz["o"] * cs) if self.use_peephole else ()
+        return (
+            tf.concat([dz[gate] for gate in self.gate_order], self.gate_axis),
+            d_cs_prev,
+            unsummed,
+        )
 
-    def peephole_gradients(self, peepholes: Tensors, by_row: Tensors) -> Tensors:
+    def peephole_gradients(self, peepholes: Tensors, unsummed: Tensors) -> Tensors:
         """The sums of what `gate_gradients` gave; zeros where the cell has no peepholes."""
         if not self.use_peephole:
             return tuple(map(tf.zeros_like, peepholes))
-        return tuple(tf.reduce_sum(rows, axis=0) for rows in by_row)
+        return tuple(tf.reduce_sum(rows, axis=0) for rows in unsummed)
+
+    def arrange(self, weights: Tensors) -> Tensors:
+        w, *vectors = weights
+        return tf.transpose(w), w[_features(w) :], *(tf.expand_dims(v, 1) for v in vectors)
+
+    def step(self, arranged: Tensors, x: Tensor, state: Tensors) -> Values:
+        (w, _, b), (h_prev, cs_prev) = arranged[:3], state
+        return self.activate(tf.matmul(w, tf.concat([x, h_prev], 0)) + b, arranged[3:], cs_prev)
 
     def step_back(
-        self, weights: Tensors, x: Tensor, state: Tensors, values: Tensors, grads: Tensors
+        self, arranged: Tensors, x: Tensor, state: Tensors, values: Tensors, grads: Tensors
     ) -> tuple[Tensors, Tensors]:
         h_prev, cs_prev = state
-        dz, d_cs_prev, by_row = self.gate_gradients(weights[2:], cs_prev, Values(*values), grads)
-        d_h_prev = tf.matmul(dz, weights[0][tf.shape(x)[1] :], transpose_b=True)
-        return (d_h_prev, d_cs_prev), (dz, tf.concat([x, h_prev], axis=1), *by_row)
+        dz, d_cs_prev, unsummed = self.gate_gradients(arranged[3:], cs_prev, Values(*values), grads)
+        return (tf.matmul(arranged[1], dz), d_cs_prev), (dz, tf.concat([x, h_prev], 0), *unsummed)
 
     def gradients(self, weights: Tensors, terms: Tensors) -> tuple[Tensors, Tensor]:
         w, peepholes = weights[0], weights[2:]
         dz, x_and_h = terms[:2]
         d_w = tf.matmul(x_and_h, dz, transpose_a=True)
-        features = tf.shape(w)[0] - tf.shape(w)[1] // 4
-        d_x = tf.matmul(dz, w[:features], transpose_b=True)
+        d_x = tf.matmul(dz, w[: _features(w)], transpose_b=True)
         return (d_w, tf.reduce_sum(dz, axis=0), *self.peephole_gradients(peepholes, terms[2:])), d_x
 
     def _peeping(self, base: Tensor, peephole: Tensor, seen: Tensor) -> Tensor:
         return base + peephole * seen if self.use_peephole else base
+
+
+def _features(w: Tensor) -> Tensor:
+    rows, columns = tf.unstack(tf.shape(w), 2)
+    return rows - columns // 4

@@ -18,19 +18,21 @@ _GRADS = ("h_grad", "cs_grad")
 def lstm_block_cell(
     *, forget_bias: float, cell_clip: float, use_peephole: bool, **tensors: Tensor
 ) -> Tensors:
-    cell = BlockCell("icfo", use_peephole, forget_bias, cell_clip)
-    return cell.step(_pick(tensors, _WEIGHTS), tensors["x"], _pick(tensors, _STATE)).as_outputs()
+    cell = BlockCell("icfo", use_peephole, forget_bias, cell_clip, gate_axis=1)
+    x, h_prev, cs_prev, w, b = _pick(tensors, ("x", *_STATE, "w", "b"))
+    z = tf.matmul(tf.concat([x, h_prev], axis=1), w) + b
+    return cell.activate(z, _pick(tensors, _PEEPHOLES), cs_prev).as_outputs()
 
 
 @in_float32
 def lstm_block_cell_grad(*, use_peephole: bool, **tensors: Tensor) -> Tensors:
-    cell = BlockCell("icfo", use_peephole)
+    cell = BlockCell("icfo", use_peephole, gate_axis=1)
     peepholes = _pick(tensors, _PEEPHOLES)
     values = Values(None, *_pick(tensors, Values._fields[1:]))
-    dicfo, cs_prev_grad, by_row = cell.gate_gradients(
+    dicfo, cs_prev_grad, unsummed = cell.gate_gradients(
         peepholes, tensors["cs_prev"], values, _pick(tensors, _GRADS)
     )
-    return cs_prev_grad, dicfo, *cell.peephole_gradients(peepholes, by_row)
+    return cs_prev_grad, dicfo, *cell.peephole_gradients(peepholes, unsummed)
 
 
 @in_float32
