@@ -2,6 +2,7 @@
 
 from opdock import ops
 from opdock.attrs import Attr, TypeAttr
+from opdock.bridge import install
 from opdock.builder import Build, Call, Op
 from opdock.dtypes import FLOATS
 from opdock.errors import (
@@ -16,6 +17,9 @@ from opdock.errors import (
 from opdock.hooks import hookimpl
 from opdock.inst import Input, Inst, wrap
 from opdock.kernel import NATIVE_PRIORITY, PORTABLE_PRIORITY, Backend, Kernel, Tolerance
+from opdock.models.api import inspect, port
+from opdock.models.report import Finding, ModelError, Report, UnportableError
+from opdock.models.specs import ModelFormat, Repair, WrongGradient
 from opdock.plugins import installed_plugins
 from opdock.registry import Registry, default_registry
 from opdock.runtime.xla import compiled, without_xla, xla_allowed
@@ -54,10 +58,13 @@ __all__ = [
     "Draft",
     "Edges",
     "ExpectedFailure",
+    "Finding",
     "Input",
     "Inst",
     "Invocation",
     "Kernel",
+    "ModelError",
+    "ModelFormat",
     "NoKernelError",
     "NotReadyError",
     "Op",
@@ -67,6 +74,8 @@ __all__ = [
     "PlacementError",
     "PluginError",
     "Registry",
+    "Repair",
+    "Report",
     "Resource",
     "Sampled",
     "Scenario",
@@ -83,12 +92,17 @@ __all__ = [
     "Trial",
     "TypeAttr",
     "UnknownOpError",
+    "UnportableError",
     "Within",
+    "WrongGradient",
     "compiled",
     "default_registry",
     "hookimpl",
+    "inspect",
+    "install",
     "installed_plugins",
     "ops",
+    "port",
     "without_xla",
     "wrap",
     "xla_allowed",

@@ -1,25 +1,53 @@
 """Every use of TensorFlow's private modules in the core. `test_tf_private.py` guards them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import op_def_pb2
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.core.framework.variable_pb2 import VariableDef
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.eager import context
 from tensorflow.python.eager.context import context as eager_context
-from tensorflow.python.framework import _pywrap_python_op_gen, op_def_registry
+from tensorflow.python.framework import (
+    _pywrap_python_op_gen,
+    importer,
+    op_def_library,
+    op_def_registry,
+    ops,
+)
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import control_flow_util, handle_data_util
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.saved_model.fingerprinting_utils import write_fingerprint
 
-__all__ = ["EagerTensor", "TensorProto", "eager_context", "get_registered_kernels_for_op"]
+__all__ = [
+    "EagerTensor",
+    "FunctionDef",
+    "ResourceVariable",
+    "SavedModel",
+    "TensorProto",
+    "VariableDef",
+    "eager_context",
+    "get_registered_kernels_for_op",
+    "write_fingerprint",
+]
 
 # Unbound C methods: ten times as fast as `.shape` and `.dtype`, and TypeError for anything else.
 eager_shape: Callable[[Any], tuple[int, ...]] = EagerTensor._shape_tuple
 eager_dtype: Callable[[Any], int] = EagerTensor._datatype_enum
+
+eager_view: Callable[[Any], Any] = EagerTensor._numpy_internal
+"""A tensor's memory as a numpy array, with no copy."""
+
+gradient_entries: dict[str, Any] = ops._gradient_registry._registry
 
 
 def op_def(name: str) -> Any:
@@ -56,6 +84,12 @@ def handle_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
     return tf.TensorSpec(tf.TensorShape(first.shape), first.dtype)
 
 
+def set_variable_dtype(handle: tf.Tensor, dtype: str) -> None:
+    """Say what a bare handle's variable holds, so that asking for its shape need not read it."""
+    data = handle_data_util.create_handle_data(tf.TensorShape(None), tf.as_dtype(dtype))
+    handle_data_util.set_handle_data(handle, data)
+
+
 def inside_xla() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
@@ -90,3 +124,54 @@ def capturing_call_node(name: str, attrs: dict[str, Any]) -> Iterator[list[tf.Op
         yield created
     finally:
         del graph.create_op
+
+
+@contextmanager
+def plain_eager_mode() -> Iterator[None]:
+    """Synchronous eager mode in which new tapes record, whatever this thread was doing."""
+    was_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        with context.eager_mode():
+            context.ensure_initialized()
+            with context.execution_mode(context.SYNC) if context.is_async() else nullcontext():
+                yield
+    finally:
+        if was_stopped:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
+def node_def_of(op: Any) -> Any:
+    """The type and attributes of what a gradient function gets, which from a tape is a mock."""
+    if isinstance(op, tf.Operation):
+        return op.node_def
+    given = dict(zip(op.attrs[::2], op.attrs[1::2], strict=True))
+    attrs = {
+        attr.name: attr.default_value
+        if given.get(attr.name) is None
+        else op_def_library.value_to_attr_value(op.get_attr(attr.name), attr.type, attr.name)
+        for attr in op_def(op.type).attr
+    }
+    return tf.compat.v1.NodeDef(op=op.type, attr=attrs)
+
+
+def rewrite_device_names(rewrite: Callable[[str], str]) -> None:
+    """From now on, pass through `rewrite` the device of each eager scope and each new node."""
+    scope, pin = context.Context.device, tf.Operation._set_device_from_string
+    check_import = importer._ProcessGraphDefParam
+
+    def eager_scope(self: Any, name: Any) -> Any:
+        name = name.to_string() if hasattr(name, "to_string") else getattr(name, "name", name)
+        return scope(self, rewrite(name) if isinstance(name, str) else name)
+
+    def imported(graph_def: Any) -> Any:
+        """The nodes of an imported function never become operations."""
+        graph_def = check_import(graph_def)
+        for function in graph_def.library.function:
+            for node in function.node_def:
+                node.device = rewrite(node.device)
+        return graph_def
+
+    context.Context.device = eager_scope
+    tf.Operation._set_device_from_string = lambda self, name: pin(self, rewrite(name))
+    importer._ProcessGraphDefParam = imported

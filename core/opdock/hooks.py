@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 from opdock.kernel import Backend, Kernel
+from opdock.models.specs import ModelFormat, Repair, WrongGradient
 from opdock.specs import Check, ExpectedFailure, OpSpec
 
 if TYPE_CHECKING:
@@ -47,4 +48,22 @@ def opdock_expected_failures() -> list[ExpectedFailure]:
 @hookspec
 def opdock_commands() -> "list[click.Command]":
     """Subcommands of `opdock`. Every command line calls this hook, so keep it light."""
+    raise NotImplementedError
+
+
+@hookspec
+def opdock_model_repairs() -> list[Repair]:
+    """What `port` should mend in a graph besides its nodes and pins."""
+    raise NotImplementedError
+
+
+@hookspec
+def opdock_model_formats() -> list[ModelFormat]:
+    """Further kinds of file for `inspect` and `port`."""
+    raise NotImplementedError
+
+
+@hookspec
+def opdock_wrong_gradients() -> list[WrongGradient]:
+    """Wrong gradients that a saved training graph may hold, for `inspect` to warn of."""
     raise NotImplementedError

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from opdock.cli import lookup
+from opdock.cli import lookup, models, run
 from opdock.errors import OpdockError, did_you_mean
 from opdock.registry import default_registry
 
@@ -32,7 +32,15 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[lookup.list_ops, lookup.show, lookup.plugins, lookup.explain],
+    commands=[
+        lookup.list_ops,
+        lookup.show,
+        lookup.plugins,
+        lookup.explain,
+        run.run,
+        models.inspect,
+        models.port,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="opdock")
@@ -41,12 +49,13 @@ def command() -> None:
 
 
 def main() -> NoReturn:
+    environment = dict(os.environ)  # As it came, for the program that `run` starts.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # The commands name broken plugins themselves.
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         default_registry()
     try:
-        command(prog_name="opdock")
+        command(prog_name="opdock", obj=environment)
     except (OpdockError, OSError) as error:
         click.echo(f"opdock: {error}", err=True)
     sys.exit(2)

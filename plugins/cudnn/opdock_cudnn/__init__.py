@@ -1,5 +1,7 @@
 """TensorFlow's CudnnRNN ops, with a GPU or without one."""
 
+from typing import TYPE_CHECKING, Any
+
 from opdock_cudnn.interop import from_keras, from_torch, to_keras, to_torch
 from opdock_cudnn.layout import Gate, LayerWeights, Layout
 from opdock_cudnn.ops.params import (
@@ -18,7 +20,12 @@ from opdock_cudnn.ops.rnn import (
     CudnnRNNV3,
 )
 
+if TYPE_CHECKING:
+    from opdock_cudnn.layers import CuDNNGRU, CuDNNLSTM
+
 __all__ = [
+    "CuDNNGRU",
+    "CuDNNLSTM",
     "CudnnRNN",
     "CudnnRNNBackprop",
     "CudnnRNNBackpropV2",
@@ -38,3 +45,13 @@ __all__ = [
     "to_keras",
     "to_torch",
 ]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in ("CuDNNGRU", "CuDNNLSTM"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from opdock_cudnn import layers  # Deferred: this import loads TensorFlow.
+
+        return getattr(layers, name)

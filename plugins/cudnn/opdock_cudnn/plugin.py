@@ -3,8 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from opdock import PORTABLE_PRIORITY, Check, Invocation, Kernel, Op, OpSpec, hookimpl
-from opdock_cudnn import reference, samples
+from opdock import (
+    PORTABLE_PRIORITY,
+    Check,
+    Invocation,
+    Kernel,
+    ModelFormat,
+    Op,
+    OpSpec,
+    Repair,
+    hookimpl,
+)
+from opdock_cudnn import h5, reference, repairs, samples
 from opdock_cudnn.ops import params, rnn
 
 # On a GPU cuDNN is the faster, so it wins wherever it has no known defect.
@@ -74,6 +84,16 @@ def opdock_checks() -> list[Check]:
         Check("gradients.dropout", checks.gradient, ops=forward),
         Check("values.dropout_masks", checks.backprop, ops=backprop),
     ]
+
+
+@hookimpl
+def opdock_model_repairs() -> list[Repair]:
+    return [Repair("stale saveables", repairs.drop_stale_saveables)]
+
+
+@hookimpl
+def opdock_model_formats() -> list[ModelFormat]:
+    return [ModelFormat(h5.KIND, recognises=h5.recognises, inspect=h5.inspect, port=h5.port)]
 
 
 def _both(

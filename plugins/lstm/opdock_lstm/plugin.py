@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
-from opdock import PORTABLE_PRIORITY, ExpectedFailure, Kernel, OpSpec, hookimpl
+from opdock import PORTABLE_PRIORITY, ExpectedFailure, Kernel, OpSpec, WrongGradient, hookimpl
 from opdock_lstm import ops, reference
 
 _NO_GRADIENT = "TensorFlow registers no gradient for this op."
 _GATES_DROPPED = "The registered gradient discards what reaches i, f, o, ci and co."
 _CLAMP_IGNORED = "The registered gradient takes the cell_clip clamp for the identity."
 _WRONG_ORDER = "The registered gradient runs BlockLSTMGrad, whose gates are in another order."
+_NO_EMPTY_BATCH = "It refuses a batch of size 0."
+_UNINITIALISED = "With a batch of size 0, w_grad is uninitialised memory."
 
 
 @hookimpl
@@ -66,6 +68,8 @@ def opdock_expected_failures() -> list[ExpectedFailure]:
     return [
         ExpectedFailure("LSTMBlockCell", "native", "gradients.*", _NO_GRADIENT),
         ExpectedFailure("GRUBlockCell", "native", "gradients.*", _NO_GRADIENT),
+        ExpectedFailure("LSTMBlockCell", "native", "shapes.empty", _NO_EMPTY_BATCH),
+        ExpectedFailure("BlockLSTMGrad*", "native", "shapes.empty", _UNINITIALISED, backend="cpu"),
         *(
             ExpectedFailure(op, "native", f"gradients.{output}", _GATES_DROPPED)
             for op in ("BlockLSTM", "BlockLSTMV2")
@@ -75,5 +79,21 @@ def opdock_expected_failures() -> list[ExpectedFailure]:
             ExpectedFailure(op, "native", f"gradients.{output}", reason)
             for op, reason in (("BlockLSTM", _CLAMP_IGNORED), ("BlockLSTMV2", _WRONG_ORDER))
             for output in ("cs", "h")
+        ),
+    ]
+
+
+@hookimpl
+def opdock_wrong_gradients() -> list[WrongGradient]:
+    unclamped = "that op takes the cell_clip clamp for the identity"
+    return [
+        WrongGradient("BlockLSTMV2", "BlockLSTMGrad", "that op has its gates in another order"),
+        *(
+            WrongGradient(op, backward, unclamped, when=lambda attrs: attrs["cell_clip"] > 0)
+            for op, backward in (
+                ("LSTMBlockCell", "LSTMBlockCellGrad"),
+                ("BlockLSTM", "BlockLSTMGrad"),
+                ("BlockLSTMV2", "BlockLSTMGradV2"),
+            )
         ),
     ]

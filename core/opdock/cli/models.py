@@ -1,0 +1,95 @@
+"""The commands for saved models: inspect and port."""
+
+import collections
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from opdock.cli.lookup import _json_option, _warn_of_broken
+from opdock.models import api
+from opdock.models.report import Finding, Report, UnportableError
+from opdock.registry import default_registry
+
+# Of these a model has dozens that differ in nothing but the name. The JSON has each.
+_COUNTED = {"absent_device", "unpinned", "uncalled"}
+_MOST_NAMED = 3
+
+
+@click.command()
+@click.argument("model", type=click.Path(path_type=Path, readable=False))
+@_json_option
+def inspect(model: Path, as_json: bool) -> None:
+    """Say what keeps a model from running here. Exit 1 if it is blocked.
+
+    MODEL is a SavedModel's folder, a .meta file or checkpoint prefix, a GraphDef in binary or
+    text, or a kind of file that a plugin reads, such as Keras' .h5.
+    """
+    report = api.inspect(model)
+    if report.blocked:
+        command = f"opdock port {shlex.quote(str(model))} DST"
+        verdict = f"It is blocked. `{command}` rewrites it, or says what it cannot."
+    else:
+        verdict = "Nothing blocks it on this machine."
+    _finish(report, "Blockers", verdict, as_json)
+
+
+@click.command()
+@click.argument("src", type=click.Path(path_type=Path, readable=False))
+@click.argument("dst", type=click.Path(path_type=Path, readable=False))
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Also replace uncalled GPU twins and ops with a native kernel, for XLA and converters.",
+)
+@click.option("--overwrite", "--force", is_flag=True, help="Replace DST if it exists.")
+@_json_option
+def port(src: Path, dst: Path, everything: bool, overwrite: bool, as_json: bool) -> None:
+    """Rewrite a model so that stock TensorFlow runs it. Exit 1 if a node is refused.
+
+    SRC is any model that `inspect` reads, and is never changed. DST is of the same kind, or a
+    .keras file for an .h5. It appears whole or not at all.
+    """
+    try:
+        report = api.port(src, dst, all=everything, overwrite=overwrite)
+        verdict = f"Wrote {dst}{'' if report.changes else '; nothing needed a change'}."
+    except UnportableError as error:
+        report, verdict = error.report, "Nothing was written."
+        report.changes.clear()
+    _finish(report, "Refused", verdict, as_json)
+
+
+def _finish(report: Report, blockers_title: str, verdict: str, as_json: bool) -> None:
+    sections = {
+        "Nodes of registered ops": [node for node in report.nodes if node.kind != "blocked"],
+        "Changes": report.changes,
+        "Warnings": report.warnings,
+        blockers_title: report.blockers,
+    }
+    if as_json:
+        click.echo(json.dumps(report.as_json(), indent=2))
+    else:
+        click.echo(f"{report.model}: {report.kind}")
+        for title, findings in sections.items():
+            if findings:
+                click.echo("\n  ".join([f"\n{title} ({len(findings)})", *_lines(findings)]))
+        click.echo(f"\n{verdict}")
+    _warn_of_broken(default_registry())
+    raise SystemExit(1 if report.blocked else 0)
+
+
+def _lines(findings: Sequence[Finding]) -> Iterator[str]:
+    groups = collections.defaultdict(list)
+    for finding in findings:
+        if finding.kind in _COUNTED:
+            op = finding.op if finding.kind == "uncalled" else ""
+            groups[finding.kind, finding.message, op].append(finding)
+        else:
+            yield str(finding)
+    for (kind, message, op), group in groups.items():
+        yield from map(str, group[:_MOST_NAMED])
+        if more := len(group[_MOST_NAMED:]):
+            yield str(Finding(kind, message, node=f"and {more} more", op=op))

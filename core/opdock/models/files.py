@@ -1,0 +1,190 @@
+"""Finds, reads and writes TensorFlow's three kinds of model file, binary or text."""
+
+import glob
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import message, text_format
+
+from opdock import _tf_private
+from opdock.models.graphs import damage
+from opdock.models.report import ModelError
+
+MAX_BYTES = 2**31 - 1
+"""Protocol buffers' own limit."""
+
+SAVED_MODEL, META_GRAPH, GRAPH_DEF = "SavedModel", "MetaGraph", "GraphDef"
+
+_PROTOS = {
+    SAVED_MODEL: _tf_private.SavedModel,
+    META_GRAPH: tf.compat.v1.MetaGraphDef,
+    GRAPH_DEF: tf.compat.v1.GraphDef,
+}
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_FINGERPRINT = "fingerprint.pb"
+_CHECKPOINT_SUFFIX = re.compile(r"\.(index|data-\d+-of-\d+)$")
+_EXPECTED = "a SavedModel, a MetaGraph or a GraphDef"
+
+
+@dataclass
+class Model:
+    """A model in memory. A GraphDef is held inside a MetaGraphDef of its own."""
+
+    file: Path
+    kind: str
+    proto: Any
+    is_text: bool
+
+    @property
+    def path(self) -> Path:
+        return self.file.parent if self.kind == SAVED_MODEL else self.file
+
+    @property
+    def meta_graphs(self) -> list[Any]:
+        return list(self.proto.meta_graphs) if self.kind == SAVED_MODEL else [self.proto]
+
+    @property
+    def parts(self) -> list[Path]:
+        """All that belongs to it on disk: a MetaGraph's checkpoint too."""
+        beside = self.file.parent.glob(f"{glob.escape(self.file.stem)}.*")
+        return [self.path, *(path for path in beside if _CHECKPOINT_SUFFIX.search(path.name))]
+
+
+def read(path: Path) -> Model:
+    try:
+        file = _locate(path)
+        if (size := file.stat().st_size) > MAX_BYTES:
+            raise ModelError(f"{file} has {size} bytes, but a protobuf has at most {MAX_BYTES}")
+        model = _parse(file, file.read_bytes())
+    except OSError as error:
+        raise ModelError(f"{path} could not be read: {error}") from error
+    if model.kind == SAVED_MODEL and file.name not in _SAVED_MODEL_FILES:
+        raise ModelError(
+            f"{file} is the graph of a SavedModel; put it in a folder, beside its variables, "
+            f"as {_SAVED_MODEL_FILES[model.is_text]}"
+        )
+    for meta in model.meta_graphs:
+        if fault := next(damage(meta), None):
+            raise ModelError(f"{file} is truncated or damaged: {fault}")
+    return model
+
+
+def write(model: Model, target: Path) -> None:
+    data = _serialized(model)
+    if model.kind != SAVED_MODEL:
+        target.write_bytes(data)
+        return
+    _copy_folder(model.path, target)
+    for name in _SAVED_MODEL_FILES:  # TensorFlow would prefer a stale binary to the ported text.
+        (target / name).unlink(missing_ok=True)
+    (target / model.file.name).write_bytes(data)
+    if (target / _FINGERPRINT).exists():  # It holds a checksum of the graph.
+        (target / _FINGERPRINT).unlink()
+        if not model.is_text:
+            _tf_private.write_fingerprint(str(target))
+
+
+def _locate(path: Path) -> Path:
+    if path.is_dir():
+        for name in _SAVED_MODEL_FILES:
+            if (path / name).is_file():
+                return path / name
+        inside = sorted([*path.glob("*.meta"), *path.glob("*.pb"), *path.glob("*/saved_model.pb")])
+        hint = f"; did you mean {inside[-1]}?" if inside else ""
+        raise ModelError(f"{path} is a folder with no saved_model.pb, expected {_EXPECTED}{hint}")
+    prefix = _CHECKPOINT_SUFFIX.sub("", str(path))
+    if path.is_file() and prefix == str(path):
+        return path
+    if Path(f"{prefix}.meta").is_file():
+        return Path(f"{prefix}.meta")
+    if Path(f"{prefix}.index").is_file():
+        raise ModelError(
+            f"{prefix} is a checkpoint with no .meta file: it holds weights, but no graph. "
+            f"Give {_EXPECTED}"
+        )
+    if path.is_file():
+        return path
+    raise ModelError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
+
+
+def _parse(file: Path, data: bytes) -> Model:
+    if not data.strip():
+        raise ModelError(f"{file} is empty, expected {_EXPECTED}")
+    if data.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{file} is a Git LFS pointer; fetch the model with `git lfs pull`")
+    for model, proto in _blanks(file, is_text=False):
+        try:
+            proto.ParseFromString(data)
+        except message.DecodeError:
+            continue
+        if _holds_graphs(model):
+            return model
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ModelError(
+            f"{file} is truncated, or is not {_EXPECTED}, in binary or as UTF-8 text"
+        ) from None
+    return _parse_text(file, text)
+
+
+def _parse_text(file: Path, text: str) -> Model:
+    errors = []
+    for model, proto in _blanks(file, is_text=True):
+        try:
+            text_format.Parse(text, proto)
+        except text_format.ParseError as error:
+            errors.append(error)
+        except RecursionError:
+            raise ModelError(f"{file} is nested too deeply to be {_EXPECTED}") from None
+        else:
+            if _holds_graphs(model):
+                return model
+    # The kind that was read furthest is the one that was meant.
+    furthest = max(errors, key=lambda e: (e.GetLine() or 0, e.GetColumn() or 0), default=None)
+    cause = f"as text, line {str(furthest)!a:.200}" if len(errors) == len(_PROTOS) else "no nodes"
+    raise ModelError(f"{file} is truncated, or is not {_EXPECTED} ({cause})")
+
+
+def _blanks(file: Path, is_text: bool) -> Iterator[tuple[Model, Any]]:
+    """An empty model of each kind, and the message that the file would fill."""
+    for kind in _PROTOS:
+        holder = _PROTOS[META_GRAPH if kind == GRAPH_DEF else kind]()
+        yield Model(file, kind, holder, is_text), holder.graph_def if kind == GRAPH_DEF else holder
+
+
+def _holds_graphs(model: Model) -> bool:
+    """Bytes of one kind often parse as another, but then give no well-formed nodes."""
+    graphs = [meta.graph_def for meta in model.meta_graphs]
+    return bool(graphs) and all(
+        graph.node and all(node.name and node.op for node in graph.node) for graph in graphs
+    )
+
+
+def _serialized(model: Model) -> bytes:
+    proto = model.proto.graph_def if model.kind == GRAPH_DEF else model.proto
+    try:
+        data: bytes = proto.SerializeToString(deterministic=True)
+        fits = len(data) <= MAX_BYTES
+    except (message.EncodeError, ValueError):
+        fits = False
+    if not fits:
+        raise ModelError(
+            f"ported, {model.path} would pass a protobuf's limit of {MAX_BYTES} bytes; "
+            "port it before its variables are frozen into constants"
+        )
+    return text_format.MessageToString(proto).encode() if model.is_text else data
+
+
+def _copy_folder(source: Path, target: Path) -> None:
+    """The contents alone: links are followed, and a read-only source gives a writable copy."""
+    target.mkdir()
+    for entry in os.scandir(source):
+        copy = _copy_folder if entry.is_dir() else shutil.copyfile
+        copy(Path(entry), target / entry.name)
