@@ -26,12 +26,12 @@ def models():
     return Path(folder)
 
 
-@pytest.fixture
-def install_plugin(tmp_path):
+@pytest.fixture(scope="session")
+def install_plugin(tmp_path_factory):
     """Makes source text an installed plugin for subprocesses, and gives their environment."""
 
     def install(name, source):
-        site = tmp_path / "site"
+        site = tmp_path_factory.mktemp("site")
         (info := site / f"{name}-1.0.dist-info").mkdir(parents=True)
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
         (info / "entry_points.txt").write_text(f"[opdock.v1]\n{name} = {name}_plugin\n")

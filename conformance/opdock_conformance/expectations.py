@@ -13,7 +13,6 @@ from tomlkit.exceptions import TOMLKitError
 
 from opdock import ExpectedFailure
 from opdock_conformance.files import write_whole
-from opdock_conformance.options import selects_check
 from opdock_conformance.results import Plan, Result, Task, UsageError
 
 MAX_FILE_BYTES = 2**20
@@ -140,7 +139,7 @@ def _matches(entry: ExpectedFailure, task: Task, any_backend: bool = False) -> b
         and fnmatchcase(task.kernel, entry.kernel)
         and (any_backend or fnmatchcase(task.backend, entry.backend))
         and fnmatchcase(task.dtype, entry.dtype)
-        and selects_check(entry.check, task.check)
+        and fnmatchcase(task.check, entry.check)
     )
 
 
