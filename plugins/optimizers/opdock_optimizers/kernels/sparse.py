@@ -5,7 +5,7 @@ values of the indices, so the same graph runs with and without XLA.
 """
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def update(
         step = Step.of(rule, arguments, grad.dtype)
         indices = tf.cast(indices, tf.int64)
         if not tf.executing_eagerly():
-            return tf.group(_update(step, grad, indices))
+            return tf.group(_update_as_graph(step, grad, indices))
         _update_eagerly(step, grad, indices)
         return None
 
@@ -51,17 +51,27 @@ def _update_eagerly(step: Step, grad: Tensor, indices: Tensor) -> None:
             values = _take_turn(step, values, grad, entries, turn < lengths)
         _write(step, rows, values)
     else:
-        shape = tf.raw_ops.VariableShape(input=step.variables["var"], out_type=tf.int64)
-        _traced_update(step.rule, tuple(shape.numpy()))(step, grad, indices)
+        _update_as_graph(step, grad, indices)
 
 
-@lru_cache(maxsize=256)
-def _traced_update(rule: Rule, table_shape: tuple[int, ...]) -> Callable[..., object]:
-    """One function per shape: a trace assumes its handles' shapes, yet is reused for any handle."""
-    # The partial keeps TensorFlow from counting all of these as retraces of one function.
-    traced: Callable[..., object] = tf.function(
-        partial(_update), autograph=False, reduce_retracing=True
-    )
+def _update_as_graph(step: Step, grad: Tensor, indices: Tensor) -> Tensor:
+    names = tuple(step.variables), tuple(step.scalars)
+    return _traced(step.rule, step.dtype, *names, **step.flags)(step, grad, indices)
+
+
+@cache
+def _traced(
+    rule: Rule, dtype: tf.DType, variables: tuple[str, ...], scalars: tuple[str, ...], **flags: bool
+) -> Callable[[Step, Tensor, Tensor], Tensor]:
+    """`_update` with no shape known, so that one trace serves every table in every graph."""
+    step = Step(rule, dtype, dict.fromkeys(variables, tf.TensorSpec((), tf.resource)), {}, flags)
+    step.scalars.update(dict.fromkeys(scalars, tf.TensorSpec(None, step.arithmetic_dtype)))
+    # The partial keeps TensorFlow from counting all rules as retraces of one function.
+    function = tf.function(partial(_update), autograph=False)
+    with tf.init_scope(), tf.device(None):
+        traced: Callable[[Step, Tensor, Tensor], Tensor] = function.get_concrete_function(
+            step, tf.TensorSpec(None, dtype), tf.TensorSpec(None, tf.int64)
+        )
     return traced
 
 

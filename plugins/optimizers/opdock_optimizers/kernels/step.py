@@ -33,10 +33,12 @@ class Step(NamedTuple):
                 step.scalars[name] = step.widen(value)
         return step
 
+    @property
+    def arithmetic_dtype(self) -> tf.DType:
+        return tf.float32 if self.dtype in (tf.float16, tf.bfloat16) else self.dtype
+
     def widen(self, value: Tensor) -> Tensor:
-        """`value` in the dtype of the arithmetic."""
-        half = self.dtype in (tf.float16, tf.bfloat16)
-        return tf.cast(value, tf.float32 if half else self.dtype)
+        return tf.cast(value, self.arithmetic_dtype)
 
     def apply(self, values: Values, grad: Tensor) -> Values:
         """From the widened values of the variables, the new values of those that change."""
