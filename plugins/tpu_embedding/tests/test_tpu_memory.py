@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from opdock import ops
+from opdock_tpu_embedding.engine import rules
 
 ROWS, DIMENSION = 500_000, 64
 PROCESS = Path("/proc/self")
@@ -20,7 +21,7 @@ def peak_bytes():
 @pytest.mark.skipif(not (PROCESS / "clear_refs").exists(), reason="the peak cannot be reset here")
 @pytest.mark.parametrize(
     ("title", "algorithm"),
-    [("Adagrad", {"adagrad": {}}), ("ADAM", {"adam": {"use_non_lazy_adam": True}})],
+    [("Adagrad", {"adagrad": {}}), ("ADAM", {"adam": {}})],
 )
 def test_even_the_first_step_allocates_no_table(make_rig, title, algorithm):
     rig = make_rig([{"algorithm": algorithm, "rows": ROWS, "dimension": DIMENSION}], [(0, [256])])
@@ -33,3 +34,22 @@ def test_even_the_first_step_allocates_no_table(make_rig, title, algorithm):
     rig.enqueue(np.arange(256) * 1000)
     rig.send(*rig.receive())
     assert peak_bytes() - before < ROWS * DIMENSION * 4 / 2
+
+
+def test_non_lazy_adam_passes_over_the_table_in_blocks(make_rig, monkeypatch):
+    # Not judged by the peak: glibc keeps up to a few hundred MB of the blocks that were freed.
+    rows, sizes, updated = 50_000, [], rules.updated
+
+    def counted(table, rate, gradient, slots):
+        sizes.append(len(gradient))
+        return updated(table, rate, gradient, slots)
+
+    monkeypatch.setattr(rules, "updated", counted)
+    adam = {"adam": {"use_non_lazy_adam": True}}
+    rig = make_rig([{"algorithm": adam, "rows": rows, "dimension": DIMENSION}])
+    start = np.ones((rows, DIMENSION))
+    rig.load("ADAM", parameters=start, momenta=start, velocities=start)
+    rig.enqueue([0, rows - 1])
+    rig.send(*rig.receive())
+    assert sum(sizes) == rows
+    assert max(sizes) < rows / 4

@@ -100,26 +100,6 @@ class EnqueueTPUEmbeddingIntegerBatch(_FixedCore, rules=[_known_mode]):
     build = Build(Inputs, Inst)
 
 
-class EnqueueTPUEmbeddingSparseBatch(
-    _Combining, _FixedCore, rules=[_known_mode, _combiner_for_each_list_entry]
-):
-    """Queues weighted ids for each table. An id's sample index is its output row.
-
-    That row is sample * num_features + feature.
-    """
-
-    class Inputs(Tensors):
-        sample_indices: Annotated[Indices, _VECTOR]
-        embedding_indices: Ids
-        aggregation_weights: Weights
-        mode_override: Mode
-
-    class Inst(Inputs, Edges): ...
-
-    call = Call(Inputs, Nothing)
-    build = Build(Inputs, Inst)
-
-
 class EnqueueTPUEmbeddingSparseTensorBatch(_ByFeature, _FixedCore):
     """Queues a SparseTensor for each feature: indices are (sample, position), or just the sample.
 
@@ -131,6 +111,23 @@ class EnqueueTPUEmbeddingSparseTensorBatch(_ByFeature, _FixedCore):
         embedding_indices: Ids
         aggregation_weights: Weights
         mode_override: Mode
+
+    class Inst(Inputs, Edges): ...
+
+    call = Call(Inputs, Nothing)
+    build = Build(Inputs, Inst)
+
+
+class EnqueueTPUEmbeddingSparseBatch(
+    _Combining, _FixedCore, rules=[_known_mode, _combiner_for_each_list_entry]
+):
+    """Queues weighted ids for each table. An id's sample index is its output row.
+
+    That row is sample * num_features + feature.
+    """
+
+    class Inputs(EnqueueTPUEmbeddingSparseTensorBatch.Inputs):
+        sample_indices: Annotated[Indices, _VECTOR]
 
     class Inst(Inputs, Edges): ...
 
