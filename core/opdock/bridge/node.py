@@ -1,0 +1,133 @@
+"""Runs a graph's node as an eager `call`: inputs in, validation, the kernel, outputs out."""
+
+import functools
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from opdock import _tf_private
+from opdock.bridge import choice
+from opdock.bridge.capi import Context
+from opdock.builder import Op
+from opdock.errors import PluginError
+from opdock.registry import Registry
+
+_updating = threading.RLock()
+"""Held by a kernel that works on copies of variables, so that no other loses its update."""
+
+
+class _Running(threading.local):
+    nodes: tuple["Node", ...] = ()
+
+
+_running = _Running()
+
+
+class Node:
+    """Stands for all nodes that have one op, one device and the same attributes."""
+
+    def __init__(self, node_def: Any, registry: Registry) -> None:
+        definition = _tf_private.op_def(node_def.op)
+        self.op: str = node_def.op
+        self.is_stateful: bool = definition.is_stateful
+        self._node_def, self._registry = node_def, registry
+        self._inputs = [_dtypes(arg, node_def) for arg in definition.input_arg]
+        self._outputs = [_dtypes(arg, node_def) for arg in definition.output_arg]
+
+    def check_not_running(self) -> None:
+        if self in _running.nodes:
+            raise PluginError(
+                f"{self.op}: kernel {self.builder._settings.kernel!r} calls the op that it stands "
+                "in for, and TensorFlow has no CPU kernel of its own for that call"
+            )
+
+    @functools.cached_property
+    def builder(self) -> Op:
+        return choice.builder(self._node_def, self._registry)
+
+    def run(self, context: Context) -> None:
+        self.check_not_running()
+        outer, _running.nodes = _running.nodes, (*_running.nodes, self)
+        try:
+            with _tf_private.plain_eager_mode(), tf.device(None), tf.device(self._device):
+                with _inputs(context, [t for group in self._inputs for t in group]) as inputs:
+                    outputs = self._checked(self.builder.call(**self.named(inputs)))
+                for index, tensor in enumerate(outputs):
+                    context.set_output(
+                        index, tensor.dtype, np.asarray(_tf_private.eager_view(tensor))
+                    )
+        finally:
+            _running.nodes = outer
+
+    def named(self, inputs: Iterable[Any]) -> dict[str, Any]:
+        """The node's flat inputs as `call` takes them."""
+        remaining = iter(inputs)
+        args = self.builder.schema.input_args.values()
+        return {
+            arg.name: [next(remaining) for _ in dtypes] if arg.count else next(remaining)
+            for arg, dtypes in zip(args, self._inputs, strict=True)
+        }
+
+    @functools.cached_property
+    def _device(self) -> str:
+        # A Session may have more CPUs than eager mode has.
+        index = tf.DeviceSpec.from_string(self._node_def.device).device_index or 0
+        return f"/CPU:{index if index < len(tf.config.list_logical_devices('CPU')) else 0}"
+
+    def _checked(self, results: Sequence[Any]) -> list[tf.Tensor]:
+        """The flat outputs. The nodes that read them trust their number and dtypes."""
+        flat = []
+        args = self.builder.schema.output_args.values()
+        for arg, result, expected in zip(args, results, self._outputs, strict=True):
+            tensors = [tf.convert_to_tensor(value) for value in arg.elements(result)]
+            if (dtypes := [tensor.dtype for tensor in tensors]) != expected:
+                raise PluginError(
+                    f"{self.op}: kernel {self.builder._settings.kernel!r} gave {arg.name} as "
+                    f"{_listed(dtypes)}, expected {_listed(expected)}"
+                )
+            flat += tensors
+        return flat
+
+
+@contextmanager
+def _inputs(context: Context, dtypes: Sequence[tf.DType]) -> Iterator[list[Any]]:
+    """Tensors, and copies of variables, whose changed elements are written back on success.
+
+    Eager mode cannot reach a Session's variables. Nor can their locks be held meanwhile: a node
+    that blocked on one might take the only thread that the kernel's own functions could run on.
+    """
+
+    def tensor(index: int) -> tf.Tensor:
+        return tf.convert_to_tensor(context.input(index), dtypes[index])
+
+    if tf.resource not in dtypes:
+        yield [tensor(index) for index in range(len(dtypes))]
+        return
+    with _updating:
+        before = {}
+        for index in (i for i, dtype in enumerate(dtypes) if dtype == tf.resource):
+            with context.variable(index) as memory:
+                before[index] = memory.copy()
+        copies = {i: _tf_private.ResourceVariable(v, trainable=False) for i, v in before.items()}
+        yield [copies[i].handle if i in copies else tensor(i) for i in range(len(dtypes))]
+        for index, copy in copies.items():
+            after = np.asarray(copy.numpy())
+            with context.variable(index) as memory:
+                np.copyto(memory, after, where=after != before[index])
+
+
+def _dtypes(arg: Any, node_def: Any) -> list[tf.DType]:
+    """Of each tensor of an OpDef's argument."""
+    attrs = node_def.attr
+    if arg.type_list_attr:
+        return [tf.as_dtype(dtype) for dtype in attrs[arg.type_list_attr].list.type]
+    count: int = attrs[arg.number_attr].i if arg.number_attr else 1
+    return [tf.as_dtype(arg.type or attrs[arg.type_attr].type)] * count
+
+
+def _listed(dtypes: Sequence[tf.DType]) -> str:
+    return ", ".join(dtype.name for dtype in dtypes) or "no tensors"
