@@ -1,6 +1,7 @@
 """The commands `opdock conform` and `opdock new`."""
 
 import re
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +66,12 @@ def conform(
     file = (
         ExpectedFile(expected_failures, may_be_new=update_expected) if expected_failures else None
     )
-    with Run(Options(**options), jobs=jobs, expected=file) as run:
-        tasks = run.plan.tasks
-        report = run.report(list(terminal.track(run.results(tasks), len(tasks))), update_expected)
+    try:
+        with Run(Options(**options), jobs=jobs, expected=file) as run:
+            results = list(terminal.track(run.results(run.plan.tasks), len(run.plan.tasks)))
+            report = run.report(results, update_expected)
+    except KeyboardInterrupt:  # click would exit with 1, which says that a kernel failed.
+        raise SystemExit(128 + signal.SIGINT) from None
 
     if json_file:
         write_whole(json_file, report.model_dump_json(indent=1) + "\n")

@@ -175,7 +175,7 @@ def test_ctrl_c_leaves_no_process_behind(environment):
     parent.send_signal(signal.SIGINT)
     assert b"Traceback" not in parent.communicate(timeout=30)[1]
     _, alive = psutil.wait_procs(family, timeout=10)
-    assert len(family) == 3
+    assert (len(family), parent.returncode) == (3, 130)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 

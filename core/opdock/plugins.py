@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pluggy
 
@@ -26,11 +26,24 @@ class Plugin:
     package: str = ""
     hooks: dict[str, pluggy.HookImpl] = field(default_factory=dict, repr=False)
     errors: list[str] = field(default_factory=list)
+    _results: dict[str, list[Any] | None] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_in_a_hook(self) -> bool:
+        return None in self._results.values()
+
+    def report(self, error: str) -> None:
+        if error not in self.errors:
+            self.errors.append(error)
 
     def collect(self, hook: str, kind: type[T]) -> list[T]:
-        """What this plugin's hook returns; nothing, and a new entry in `errors`, if it fails."""
-        if hook not in self.hooks:
-            return []
+        """What this plugin's hook returns; nothing if it has failed, or is still running."""
+        if hook in self.hooks and hook not in self._results:
+            self._results[hook] = None
+            self._results[hook] = self._run(hook, kind)
+        return self._results.get(hook) or []
+
+    def _run(self, hook: str, kind: type[T]) -> list[T]:
         try:
             items = self.hooks[hook].function()
             if not isinstance(items, list | tuple) or not all(isinstance(i, kind) for i in items):

@@ -143,6 +143,9 @@ class Registry:
     def _once(self, key: object, make: Callable[[], T]) -> T:
         if key not in self._memo:
             with self._lock:
+                # A hook may look up other plugins' kernels, but what it sees still lacks its own.
+                if any(plugin.is_in_a_hook for plugin in self._plugins):
+                    return make()
                 if key not in self._memo:
                     self._memo[key] = make()
         made: T = self._memo[key]
@@ -160,10 +163,10 @@ class Registry:
                 if hasattr(spec.op, "schema"):
                     declared.setdefault(spec.op.schema.name, []).append((plugin, spec))
                 else:
-                    plugin.errors.append(f"OpSpec got {spec.op!r}, expected an Op with a `call`")
+                    plugin.report(f"OpSpec got {spec.op!r}, expected an Op with a `call`")
             for name, owners in declared.items():
                 for plugin, _ in owners if len(owners) > 1 else ():
-                    plugin.errors.append(_declared_twice(name, owners))
+                    plugin.report(_declared_twice(name, owners))
             return declared
 
         return self._once("declarations", index)
@@ -198,7 +201,7 @@ class Registry:
                 try:
                     _check_kernel(kernel, self.spec(kernel.op_name).op, backends)
                 except (OpdockError, AttributeError) as error:
-                    plugin.errors.append(f"kernel {kernel.name!r} is refused: {error}")
+                    plugin.report(f"kernel {kernel.name!r} is refused: {error}")
                 else:
                     table = tables.setdefault(kernel.op_name, {})
                     _report_namesakes(kernel, plugin, table)
@@ -230,7 +233,7 @@ def _report_namesakes(kernel: Kernel, plugin: Plugin, others: Mapping[Kernel, Pl
     for other, owner in others.items():
         dtypes_meet = not kernel.dtypes or not other.dtypes or {*kernel.dtypes} & {*other.dtypes}
         if kernel.name == other.name and dtypes_meet and {*kernel.backends} & {*other.backends}:
-            plugin.errors.append(
+            plugin.report(
                 f"kernel {kernel.name!r} is ambiguous: "
                 f"{kernel.op_name} has a kernel of that name from plugin {owner.name} too"
             )

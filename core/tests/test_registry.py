@@ -80,6 +80,15 @@ def test_a_raw_op_is_a_kernel():
     )
 
 
+def test_a_hook_can_look_up_the_kernel_that_it_wraps():
+    def wrapping():
+        return [Kernel("GRUBlockCell", registry.resolve("GRUBlockCell").fn, name="acme")]
+
+    registry = Registry(plugins=[plugin(opdock_kernels=wrapping), "lstm"])
+    assert [k.name for k in registry.kernels("GRUBlockCell")] == ["acme", "portable", "native"]
+    assert registry.plugin("acme").errors == []
+
+
 def test_a_plugin_can_add_a_backend():
     acme = plugin(
         opdock_backends=lambda: [opdock.Backend("npu", ("NPU",))],
@@ -164,8 +173,12 @@ def test_an_absent_device_is_an_error(device):
 
 
 def test_an_absent_enclosing_device_is_an_error():
-    with tf.device("/TPU:0"), pytest.raises(PlacementError, match="no device"):
-        ops.GRUBlockCell().call(**GRU)
+    var = tf.Variable([1.0])
+    with tf.device("/TPU:0"):
+        with pytest.raises(PlacementError, match="no device"):
+            ops.GRUBlockCell().call(**GRU)
+        with pytest.raises(PlacementError, match="no device"):
+            ops.ResourceApplyGradientDescent().call(var=var, alpha=1, delta=[1])
 
 
 def test_variables_do_not_move():

@@ -38,6 +38,8 @@ def place(
     op = call.schema.name
     enclosing = _parse(op, _tf_private.enclosing_device())
     target = settings.device and _parse(op, settings.device).to_string()
+    if not target:
+        _backends_of(op, enclosing, registry)  # It must be present even if variables overrule it.
     pin = _home(op, target, variable_devices) or target
     spec = enclosing.make_merged_spec(_parse(op, pin)) if pin else enclosing
     backends = _backends_of(op, spec, registry)
