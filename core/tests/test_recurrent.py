@@ -163,9 +163,10 @@ def test_tf_gradients_in_a_v1_graph(forward):
     assert_right(got)
 
 
-def test_the_gradient_survives_a_saved_model(tmp_path):
+@pytest.mark.parametrize("forward", [scanned, in_cond, in_loop])
+def test_the_gradient_survives_a_saved_model(forward, tmp_path):
     module = tf.Module()
-    module.forward = traced(scanned)
+    module.forward = traced(forward)
     tf.saved_model.save(module, tmp_path)
     assert_right(with_gradients(tf.saved_model.load(tmp_path).forward)(*inputs()))
 

@@ -69,7 +69,7 @@ def every_node(graph_def: Any) -> Iterator[Any]:
 
 def function_references(node: Any) -> Iterator[Any]:
     """The NameAttrLists among a node's attributes: what it calls, loops over or branches to."""
-    for value in node.attr.values():
+    for _, value in sorted(node.attr.items()):
         kind = value.WhichOneof("value")
         if kind == "func" and value.func.name:
             yield value.func

@@ -97,9 +97,16 @@ class Splicer:
     def _add_library(self, lowering: Lowering, prefix: str) -> dict[str, str]:
         """Add the functions that the kernel calls, under names that no model's own can have."""
         functions = graphs.functions_of(lowering.graph_def)
-        names = {name: f"{prefix}_part{index}" for index, name in enumerate(functions)}
-        for name, function in functions.items():
-            self._add_function(function, names[name], names)
+        # Numbered as they are met, since a traced library comes in no fixed order.
+        names: dict[str, str] = {}
+        callers = list(lowering.graph_def.node)
+        for node in callers:
+            for name in (node.op, *(each.name for each in graphs.function_references(node))):
+                if name in functions and name not in names:
+                    names[name] = f"{prefix}_part{len(names)}"
+                    callers += functions[name].node_def
+        for old, new in names.items():
+            self._add_function(functions[old], new, names)
         return names
 
     def _add_function(self, template: Any, name: str, names: dict[str, str]) -> None:

@@ -20,7 +20,13 @@ from opdock.selection import Request, select
 from opdock.validation import Invocation
 
 # Each of these ties a node or function to the process that traced it, or to XLA.
-_LOCAL_ATTRS = (graphs.CUSTOM_GRADIENT, graphs.MUST_COMPILE, "_class")
+_LOCAL_ATTRS = (
+    graphs.CUSTOM_GRADIENT,
+    graphs.MUST_COMPILE,
+    "_class",
+    "forward_function_name",
+    "backward_function_name",
+)
 
 
 @dataclass(frozen=True)
@@ -156,7 +162,7 @@ def _trace(builder: Op, attrs: Mapping[str, Any], inputs: tuple[Known, ...]) -> 
             return list(tf.nest.flatten(tuple(builder.call(**given))))
 
     specs = [tf.TensorSpec(None, known.dtype) for known in inputs]
-    with tf.init_scope(), without_xla():
+    with without_xla():
         return tf.function(ported, autograph=False).get_concrete_function(*specs)
 
 

@@ -6,12 +6,16 @@ Sequences may hold more steps than are run. The stacked results are as long, and
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from opdock.recurrent._cell import Cell, Tensors
 
 _Reader: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 _Step: TypeAlias = Callable[[tf.Tensor, Tensors], tuple[Tensors, Tensors]]
+
+# An array, since converting a list costs an eager op several times what the op itself does.
+_SWAP = np.array([1, 0], np.int32)
 
 
 class Extent(NamedTuple):
@@ -100,7 +104,7 @@ def size(tensor: tf.Tensor, axis: int) -> int | tf.Tensor:
 
 def _turn(matrix: tf.Tensor) -> tf.Tensor:
     """Callers have a row for each sequence, and cells a column."""
-    return tf.raw_ops.Transpose(x=matrix, perm=(1, 0))
+    return tf.raw_ops.Transpose(x=matrix, perm=_SWAP)
 
 
 def _turned(matrices: Tensors) -> Tensors:

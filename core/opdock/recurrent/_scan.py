@@ -66,7 +66,9 @@ def scan(
     if reverse:
         inputs = inputs._replace(x=_reversed(inputs.x, extent))
     if xla_allowed():
-        values, final = _with_backward_pass(cell, inputs, extent, outputs, training)
+        values, final = _outside_control_flow(
+            lambda *tensors: _with_backward_pass(cell, outputs, training, *tensors), inputs, extent
+        )
     else:
         # Such a graph is meant for a process without opdock, which has no custom gradient.
         trace = _launch.forward(cell, _kept(outputs), *inputs, extent, compile=False)
@@ -99,8 +101,18 @@ def scan_backward(
     return _backward(cell, inputs, values, upstream, extent, _launch.should_compile(inputs.x))
 
 
+def _outside_control_flow(run: Callable[..., Scanned], *arguments: object) -> Scanned:
+    """Loading a SavedModel rebuilds the bodies of cond and while, but not the functions they call.
+
+    A custom gradient refers to its forward pass's tensors, so there it needs a function of its own.
+    """
+    if getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False):
+        run = tf.function(run, autograph=False).get_concrete_function(*arguments)
+    return run(*arguments)
+
+
 def _with_backward_pass(
-    cell: Cell, inputs: _Inputs, extent: Extent, outputs: int, training: bool
+    cell: Cell, outputs: int, training: bool, inputs: _Inputs, extent: Extent
 ) -> Scanned:
     compile = _launch.should_compile(inputs.x)
 

@@ -8,7 +8,6 @@ from opdock import Draft
 from opdock_cudnn.geometry import Geometry
 
 _FORWARD_INPUTS = ("input", "input_h", "input_c", "params", "sequence_lengths")
-_MOST_LAYERS = 3
 
 
 def of_sizes(draft: Draft) -> None:
@@ -36,6 +35,9 @@ def of_lists(draft: Draft) -> None:
 def of_forward(draft: Draft) -> None:
     if draft.attrs["dropout"] and draft.attrs.get("is_training", True):
         draft.sizes["layers"] = 1  # There dropout must do nothing; `checks` judges the rest.
+    # Steps take time, so another size takes their number and they get its 3. Long samples stay.
+    if (steps := draft.sizes["time"]) in range(4, 8):
+        draft.sizes.update({name: steps for name, size in draft.sizes.items() if size == 3}, time=3)
     of_packed(draft)
 
 
@@ -50,8 +52,8 @@ def of_backprop(draft: Draft) -> None:
 
 def _fitted(draft: Draft) -> Geometry:
     attrs, sizes = draft.attrs, draft.sizes
-    if sizes["layers"] > _MOST_LAYERS:
-        sizes["layers"] = 2 + sizes["layers"] % 2
+    if sizes["layers"] > 2:  # Each layer takes time, and a third is like the second.
+        sizes["layers"] = 3 if draft.rng.random() < 0.15 else 2
     if 0 < sizes["units"] < attrs.get("num_proj", 0):
         sizes["units"] = attrs["num_proj"]
     skips = {"linear_input": False, "skip_input": True, "auto_select": draft.rng.random() < 0.5}
