@@ -18,7 +18,7 @@ from opdock.hooks import hookimpl
 from opdock.inst import Input, Inst, wrap
 from opdock.kernel import NATIVE_PRIORITY, PORTABLE_PRIORITY, Backend, Kernel, Tolerance
 from opdock.models.api import inspect, port
-from opdock.models.report import Finding, ModelError, Report, UnportableError
+from opdock.models.report import Finding, ModelError, ModelReport, UnportableError
 from opdock.models.specs import ModelFormat, Repair, WrongGradient
 from opdock.plugins import installed_plugins
 from opdock.registry import Registry, default_registry
@@ -65,6 +65,7 @@ __all__ = [
     "Kernel",
     "ModelError",
     "ModelFormat",
+    "ModelReport",
     "NoKernelError",
     "NotReadyError",
     "Op",
@@ -75,7 +76,6 @@ __all__ = [
     "PluginError",
     "Registry",
     "Repair",
-    "Report",
     "Resource",
     "Sampled",
     "Scenario",

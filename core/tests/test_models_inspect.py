@@ -37,6 +37,10 @@ def fine(tmp_path):
     return saved(tmp_path / "fine.pb", lambda: tf.constant(1.0) + 1)
 
 
+def names_in(folder):
+    return [path.name for path in folder.iterdir()]
+
+
 def kinds(findings):
     return [(finding.kind, finding.node) for finding in findings]
 
@@ -180,7 +184,7 @@ def test_a_wrong_file_gets_one_clear_message(tmp_path, content, message):
     (path := tmp_path / "model.pb").write_bytes(content)
     with pytest.raises(ModelError, match=message):
         opdock.port(path, tmp_path / "new.pb")
-    assert os.listdir(tmp_path) == ["model.pb"]
+    assert names_in(tmp_path) == ["model.pb"]
 
 
 def test_no_truncation_of_a_saved_model_is_taken_for_a_model(tmp_path):
@@ -205,7 +209,7 @@ def test_the_size_limit_is_said_both_ways(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_BYTES", source.stat().st_size)
     with pytest.raises(ModelError, match="would pass a protobuf's limit"):
         opdock.port(source, tmp_path / "new.pb")
-    assert os.listdir(tmp_path) == ["graph.pb"]
+    assert names_in(tmp_path) == ["graph.pb"]
     monkeypatch.setattr(files, "MAX_BYTES", 10)
     with pytest.raises(ModelError, match="at most 10"):
         opdock.inspect(source)
@@ -240,7 +244,7 @@ def test_a_failed_write_leaves_the_old_destination(tmp_path):
     (source / "assets/dangling").symlink_to("nowhere")
     with pytest.raises(ModelError, match="could not be written"):
         opdock.port(source, target, overwrite=True)
-    assert (target / "old").exists() and os.listdir(target.parent) == ["new"]
+    assert (target / "old").exists() and names_in(target.parent) == ["new"]
     (source / "assets/dangling").unlink()
     opdock.port(source, target, overwrite=True)
     assert not (target / "old").exists()

@@ -10,7 +10,7 @@ import click
 
 from opdock.cli.lookup import _json_option, _warn_of_broken
 from opdock.models import api
-from opdock.models.report import Finding, Report, UnportableError
+from opdock.models.report import Finding, ModelReport, UnportableError
 from opdock.registry import default_registry
 
 # Of these a model has dozens that differ in nothing but the name. The JSON has each.
@@ -62,7 +62,7 @@ def port(src: Path, dst: Path, everything: bool, overwrite: bool, as_json: bool)
     _finish(report, "Refused", verdict, as_json)
 
 
-def _finish(report: Report, blockers_title: str, verdict: str, as_json: bool) -> None:
+def _finish(report: ModelReport, blockers_title: str, verdict: str, as_json: bool) -> None:
     sections = {
         "Nodes of registered ops": [node for node in report.nodes if node.kind != "blocked"],
         "Changes": report.changes,

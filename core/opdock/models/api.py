@@ -4,12 +4,12 @@ from os import PathLike
 from pathlib import Path
 
 from opdock.models.destination import check_destination, staged
-from opdock.models.report import ModelError, Report, UnportableError
+from opdock.models.report import ModelError, ModelReport, UnportableError
 from opdock.models.specs import ModelFormat
 from opdock.registry import Registry, default_registry
 
 
-def inspect(model: str | PathLike[str], *, registry: Registry | None = None) -> Report:
+def inspect(model: str | PathLike[str], *, registry: Registry | None = None) -> ModelReport:
     """What blocks a SavedModel, MetaGraph, GraphDef or a plugin's kind of file on this machine.
 
     It only reads. Raises `ModelError` if the path holds no model.
@@ -29,7 +29,7 @@ def port(
     all: bool = False,
     overwrite: bool = False,
     registry: Registry | None = None,
-) -> Report:
+) -> ModelReport:
     """Write a copy of the model that needs neither opdock nor XLA, and report the changes.
 
     With `all`, nodes that block nothing are replaced too, for XLA and converters. Raises
@@ -60,7 +60,7 @@ def _format_of(path: Path, registry: Registry) -> ModelFormat | None:
     return matching[0] if matching else None
 
 
-def _unblocked(report: Report) -> Report:
+def _unblocked(report: ModelReport) -> ModelReport:
     if report.blocked:
         raise UnportableError(report)
     return report

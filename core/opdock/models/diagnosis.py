@@ -11,7 +11,7 @@ from opdock.models.edges import attributes
 from opdock.models.files import SAVED_MODEL, Model
 from opdock.models.graphs import Body, bodies, functions_of, producer
 from opdock.models.machine import PYTHON_CALLS, Machine
-from opdock.models.report import Finding, Report
+from opdock.models.report import Finding, ModelReport
 from opdock.models.specs import WrongGradient
 from opdock.registry import Registry
 
@@ -73,8 +73,8 @@ class Patient:
                 yield body.finding(node, "python_call", message)
 
 
-def diagnose(model: Model, registry: Registry) -> Report:
-    report, machine = Report(model.path, model.kind), Machine(registry)
+def diagnose(model: Model, registry: Registry) -> ModelReport:
+    report, machine = ModelReport(model.path, model.kind), Machine(registry)
     for meta in model.meta_graphs:
         patient = Patient(model, meta, machine)
         report.blockers += patient.stale_entries()

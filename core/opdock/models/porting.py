@@ -12,7 +12,7 @@ from opdock.models.edges import Shapes
 from opdock.models.files import GRAPH_DEF, Model
 from opdock.models.graphs import Body
 from opdock.models.machine import Machine
-from opdock.models.report import Finding, Report
+from opdock.models.report import Finding, ModelReport
 from opdock.models.specs import Repair
 from opdock.models.splicing import Splicer
 from opdock.models.tracing import Lowering, Tracer
@@ -24,9 +24,9 @@ _UNREGISTERED = (
 )
 
 
-def rewrite(model: Model, registry: Registry, everything: bool) -> Report:
+def rewrite(model: Model, registry: Registry, everything: bool) -> ModelReport:
     """Change the model. If the report has blockers, it is half done and must not be written."""
-    report, machine = Report(model.path, model.kind), Machine(registry)
+    report, machine = ModelReport(model.path, model.kind), Machine(registry)
     tracer = Tracer(machine)
     for meta in model.meta_graphs:
         count = len(report.changes)
@@ -62,7 +62,7 @@ def _unpin(patient: Patient, everything: bool) -> Iterator[Finding]:
             node.device = ""
 
 
-def _replace_nodes(patient: Patient, tracer: Tracer, everything: bool, report: Report) -> None:
+def _replace_nodes(patient: Patient, tracer: Tracer, everything: bool, report: ModelReport) -> None:
     # All are traced before any is replaced, since each reads its shapes from the graph as it was.
     plans = {
         body: list(_plan(patient, body, tracer, everything, report)) for body in patient.bodies
@@ -74,7 +74,7 @@ def _replace_nodes(patient: Patient, tracer: Tracer, everything: bool, report: R
 
 
 def _plan(
-    patient: Patient, body: Body, tracer: Tracer, everything: bool, report: Report
+    patient: Patient, body: Body, tracer: Tracer, everything: bool, report: ModelReport
 ) -> Iterator[tuple[Any, Lowering]]:
     """The nodes to replace. What is refused, left or lost goes into the report."""
     machine = patient.machine

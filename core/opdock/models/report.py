@@ -36,7 +36,7 @@ class Finding:
 
 
 @dataclass
-class Report:
+class ModelReport:
     """From `inspect`, the model as it is. From `port`, the changes and what is left to know."""
 
     model: Path
@@ -62,7 +62,7 @@ class ModelError(OpdockError):
 class UnportableError(OpdockError):
     """The model would still be blocked, so nothing was written. `report.blockers` says why."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: ModelReport) -> None:
         super().__init__(report)
         self.report = report
 

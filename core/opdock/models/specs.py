@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from opdock.models.report import Report
+from opdock.models.report import ModelReport
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class ModelFormat:
     _: KW_ONLY
     recognises: Callable[[Path], bool]
     """Asked of every path, also of a missing one, so it should be quick."""
-    inspect: Callable[[Path], Report]
-    port: Callable[[Path, Path], Report]
+    inspect: Callable[[Path], ModelReport]
+    port: Callable[[Path, Path], ModelReport]
     """Writes to the second path, which is moved into place unless the report has blockers."""
 
 

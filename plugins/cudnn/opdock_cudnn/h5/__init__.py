@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from opdock import Finding, ModelError, Report
+from opdock import Finding, ModelError, ModelReport
 
 KIND = "Keras HDF5"
 
@@ -20,10 +20,10 @@ def recognises(path: Path) -> bool:
         return False
 
 
-def inspect(path: Path) -> Report:
+def inspect(path: Path) -> ModelReport:
     from opdock_cudnn.h5 import reading
 
-    saved, report = reading.read(path), Report(path, KIND)
+    saved, report = reading.read(path), ModelReport(path, KIND)
     for name, kind in saved.cudnn_layers():
         if saved.config:
             message = "Keras 3 has no such layer, and tf-keras has no CPU kernel for it"
@@ -33,10 +33,10 @@ def inspect(path: Path) -> Report:
     return report
 
 
-def port(source: Path, target: Path) -> Report:
+def port(source: Path, target: Path) -> ModelReport:
     from opdock_cudnn.h5 import reading
 
-    saved, report = reading.read(source), Report(source, KIND)
+    saved, report = reading.read(source), ModelReport(source, KIND)
     if not saved.config:
         raise ModelError(f"{source} holds weights only, so it cannot be ported: {_USE_LAYERS}")
     if target.suffix != ".keras":

@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from opdock import Array, Finding, ModelError, Report
+from opdock import Array, Finding, ModelError, ModelReport
 from opdock_cudnn.h5 import configs
 from opdock_cudnn.h5.reading import (
     MODEL_CLASSES,
@@ -40,7 +40,7 @@ class _Refusal(Exception):
         self.finding = Finding("refused_layer", f"{reason}. {_INSTEAD}", node=name, op=kind)
 
 
-def rebuild(saved: Saved, report: Report) -> Any:
+def rebuild(saved: Saved, report: ModelReport) -> Any:
     """The model with its weights, or None if the report has gained blockers."""
     assert saved.config
     for name, kind in saved.layers:
@@ -87,7 +87,7 @@ def _layer(saved: Config, name: str, prefix: str) -> Any:
         config = dict(saved["config"])
         inner = {key: _inner(config.pop(key), prefix) for key in WRAPPED if config.get(key)}
         plain, fixed = configs.PLAIN.get(kind, (kind, {}))
-        return configs.layer_class(plain)(**configs.arguments(plain, config), **fixed, **inner)
+        return configs.layer_class(plain)(**configs.arguments(plain, config | fixed), **inner)
 
 
 def _inner(saved: Config, prefix: str) -> Any:
