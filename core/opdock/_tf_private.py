@@ -22,7 +22,10 @@ from tensorflow.python.framework import (
     op_def_registry,
     ops,
 )
-from tensorflow.python.framework.kernels import get_registered_kernels_for_op
+from tensorflow.python.framework.kernels import (
+    get_all_registered_kernels,
+    get_registered_kernels_for_op,
+)
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import control_flow_util, handle_data_util
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
@@ -36,6 +39,7 @@ __all__ = [
     "TensorProto",
     "VariableDef",
     "eager_context",
+    "get_all_registered_kernels",
     "get_registered_kernels_for_op",
     "write_fingerprint",
 ]
@@ -134,11 +138,25 @@ def plain_eager_mode() -> Iterator[None]:
     try:
         with context.eager_mode():
             context.ensure_initialized()
-            with context.execution_mode(context.SYNC) if context.is_async() else nullcontext():
+            with context.execution_mode(context.SYNC) if _is_async() else nullcontext():
                 yield
     finally:
         if was_stopped:
             pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
+def eager_tensor(array: Any, dtype: tf.DType) -> tf.Tensor:
+    """`tf.convert_to_tensor` for a numpy array, without its layers of dispatch."""
+    return EagerTensor(array, eager_context().device_name, dtype.as_datatype_enum)
+
+
+def _is_async() -> bool:
+    """`context.is_async` makes an object with a `__del__`, in which a Ctrl-C would be lost."""
+    executor = pywrap_tfe.TFE_ContextGetExecutorForThread(eager_context()._handle)
+    try:
+        return bool(pywrap_tfe.TFE_ExecutorIsAsync(executor))
+    finally:
+        pywrap_tfe.TFE_DeleteExecutor(executor)
 
 
 def node_def_of(op: Any) -> Any:

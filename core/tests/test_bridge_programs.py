@@ -82,6 +82,14 @@ def test_exit_is_clean_while_work_is_queued(outcome):
     assert not re.search("Traceback|terminate|Fatal|broken", process.stderr), process.stderr
 
 
+def test_the_manuals_examples_run():
+    """They are marked `py`, which keeps them out of the process that runs the other pages."""
+    page = (Path(__file__).parents[2] / "docs/running-programs.md").read_text()
+    blocks = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert blocks
+    subprocess.run([*PYTHON, "-c", "\n".join(blocks)], check=True, timeout=300)
+
+
 @pytest.mark.parametrize("wrong", [{"wait": -1}, {"wait": float("nan")}, {"registry": False}])
 def test_a_wrong_argument_is_refused_before_anything_changes(wrong):
     with pytest.raises(opdock.OpdockError, match=f"install: {next(iter(wrong))} is"):

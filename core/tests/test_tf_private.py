@@ -17,6 +17,7 @@ def test_the_fast_accessors_read_eager_tensors_only():
 def test_op_and_kernel_definitions_can_be_read():
     assert _tf_private.op_def("Neg") in _tf_private.all_op_defs()
     assert _tf_private.get_registered_kernels_for_op("Neg").kernel
+    assert "Neg" in {kernel.op for kernel in _tf_private.get_all_registered_kernels().kernel}
 
 
 def test_a_generated_wrapper_runs_its_op():

@@ -6,11 +6,12 @@ import functools
 import sys
 import threading
 import time
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
-from opdock.bridge import capi, choice, failures
+from opdock.bridge import capi, choice, failures, signals
 from opdock.bridge.node import Node
 from opdock.bridge.workers import Workers
 from opdock.errors import NotReadyError
@@ -40,10 +41,9 @@ def register_missing(registry: Registry, wait: float) -> None:
     variables = capi.reaches_variables()
     _wait = wait
     _add_hooks()
-    for definition in choice.served_ops(registry):
-        for types in choice.gaps(definition, registry, variables):
-            _registries.setdefault(definition.name, []).append((types, registry))
-            capi.register(definition.name, types, _create, _compute)
+    for op, types in choice.gaps(registry, variables):
+        _registries.setdefault(op, []).append((types, registry))
+        capi.register(op, types, _create, _compute)
 
 
 def _create(pointer: int) -> int | None:
@@ -51,26 +51,25 @@ def _create(pointer: int) -> int | None:
         node = _node(tf.compat.v1.NodeDef.FromString(capi.node_def(pointer)))
         node.check_not_running()
     except BaseException as error:
-        if failures.is_from_signal(error):
+        if signals.is_from_handler(error):
             raise  # To `_rescue`, since this callback's result is taken for a key.
         capi.fail_construction(pointer, *failures.status(error))
         return None
     return id(node)
 
 
-def _compute(key: int, pointer: int, done: int) -> object:
+def _compute(key: int, pointer: int, done: int) -> None:
     run = _Run(key, pointer, done)
     try:
         # A Python thread may hold the GIL, as `import_graph_def` does, and no worker could run.
         # But a thread that is finishing another node would nest ever deeper in a loop.
         if sys._getframe().f_back and not _thread.is_finishing:
-            with _workers.busy():
+            with signals.Held(), _workers.busy():
                 run.attempt()
         else:
             run.hand_over()
     except BaseException as error:
-        return run.abandon(error)
-    return None
+        run.abandon(error, sys._getframe().f_back)
 
 
 def _node(node_def: Any) -> Node:
@@ -92,6 +91,7 @@ class _Run:
     def __init__(self, key: int, pointer: int, done: int) -> None:
         self._key, self._context = key, capi.Context(pointer, done)
         self._start = time.monotonic()
+        self._in_worker = threading.Lock()
 
     def attempt(self) -> None:
         if self._context.is_finished:  # A signal came while it was being handed over.
@@ -108,12 +108,18 @@ class _Run:
 
     def hand_over(self, delay: float = 0.0) -> None:
         self._context.keep()
-        _workers.submit(functools.partial(contextvars.copy_context().run, self.attempt), delay)
+        _workers.submit(functools.partial(contextvars.copy_context().run, self._resume), delay)
 
-    def abandon(self, error: BaseException) -> object:
-        self._context.fail(*failures.status(error))
-        self._context.finish()
-        return failures.raised_on_return(error) if failures.is_from_signal(error) else None
+    def abandon(self, error: BaseException, caller: FrameType | None) -> None:
+        with self._in_worker:  # Finishing frees what a worker may be reading.
+            self._context.fail(*failures.status(error))
+            self._context.finish()
+        if signals.is_from_handler(error):
+            signals.raise_on_return(error, caller)
+
+    def _resume(self) -> None:
+        with self._in_worker:
+            self.attempt()
 
     def _has_ended(self) -> bool:
         try:
@@ -127,7 +133,7 @@ class _Run:
                 return False
             self._context.fail(tf.errors.DEADLINE_EXCEEDED, f"{error} (waited {waited:.1f} s)")
         except BaseException as error:
-            if failures.is_from_signal(error):
+            if signals.is_from_handler(error):
                 raise
             self._context.fail(*failures.status(error))
         return True
@@ -139,16 +145,17 @@ def _add_hooks() -> None:
     sys.unraisablehook = functools.partial(_rescue, sys.unraisablehook)
 
 
-def _rescue(other_hook: Any, unraisable: Any) -> object:
+def _rescue(other_hook: Any, unraisable: Any) -> None:
     """End the node of a callback that a signal handler stopped before its `try` was reached."""
     frame = unraisable.exc_traceback and unraisable.exc_traceback.tb_frame
     error, arguments = unraisable.exc_value, frame.f_locals if frame else {}
     if frame and frame.f_code is _create.__code__:
         capi.fail_construction(arguments["pointer"], *failures.status(error))
-        return failures.raised_on_return(error)
-    if frame and frame.f_code is _compute.__code__ and "run" not in arguments:
-        return _Run(arguments["key"], arguments["pointer"], arguments["done"]).abandon(error)
-    return other_hook(unraisable)
+        signals.raise_on_return(error, frame.f_back)
+    elif frame and frame.f_code is _compute.__code__ and "run" not in arguments:
+        _Run(arguments["key"], arguments["pointer"], arguments["done"]).abandon(error, frame.f_back)
+    else:
+        other_hook(unraisable)
 
 
 def _close() -> None:

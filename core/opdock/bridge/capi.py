@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -112,13 +111,6 @@ def node_def(construction: int) -> bytes:
 
 def fail_construction(construction: int, code: int, message: str) -> None:
     _report(library().TF_OpKernelConstruction_Failure, construction, code, message)
-
-
-def raising_when_dropped(error: type[BaseException]) -> object:
-    """An object whose end makes this thread raise, as soon as it next runs Python code."""
-    thread, kind = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(error)
-    schedule = functools.partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, thread, kind)
-    return type("Raising", (), {"__del__": staticmethod(schedule)})()
 
 
 class Context:

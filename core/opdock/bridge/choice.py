@@ -1,7 +1,7 @@
 """Which of the registry's kernels stands in for TensorFlow's, and for which dtypes."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -53,11 +53,18 @@ def builder(node: Any, registry: Registry) -> Op:
     return made.using(select(request, stand_ins(registry, node.op)).resolve().name)
 
 
-def gaps(definition: Any, registry: Registry, variables: bool) -> Iterator[dict[str, int]]:
-    """The type constraints of each CPU kernel that TensorFlow lacks and a stand-in can be."""
-    if not _is_carried(definition, variables):
-        return
-    present = _cpu_constraints(definition.name)
+def gaps(registry: Registry, variables: bool) -> Iterator[tuple[str, dict[str, int]]]:
+    """The op and dtypes of each CPU kernel that TensorFlow lacks and a stand-in can be."""
+    definitions = [each for each in served_ops(registry) if _is_carried(each, variables)]
+    present = _cpu_constraints(each.name for each in definitions)
+    for definition in definitions:
+        for types in _missing_types(definition, registry, present[definition.name]):
+            yield definition.name, types
+
+
+def _missing_types(
+    definition: Any, registry: Registry, present: list[dict[str, Any]]
+) -> Iterator[dict[str, int]]:
     choices = {
         attr.name: [t for t in attr.allowed_values.list.type or _CARRIED if t in _CARRIED]
         for attr in definition.attr
@@ -90,13 +97,14 @@ def _is_served(registry: Registry, op: str, dtype: int) -> bool:
     return any(name in (kernel.dtypes or declared or [name]) for kernel in stand_ins(registry, op))
 
 
-def _cpu_constraints(op: str) -> list[dict[str, Any]]:
-    """Of each CPU kernel that TensorFlow has, the bridge's own among them."""
-    return [
-        {constraint.name: constraint.allowed_values.list.type for constraint in kernel.constraint}
-        for kernel in _tf_private.get_registered_kernels_for_op(op).kernel
-        if kernel.device_type in ("CPU", "DEFAULT") and not kernel.label
-    ]
+def _cpu_constraints(ops: Iterable[str]) -> dict[str, list[dict[str, Any]]]:
+    """By op, those of each CPU kernel that TensorFlow has, the bridge's own among them."""
+    found: dict[str, list[dict[str, Any]]] = {op: [] for op in ops}
+    # Asking for one op's kernels also goes through them all.
+    for kernel in _tf_private.get_all_registered_kernels().kernel:
+        if kernel.op in found and kernel.device_type in ("CPU", "DEFAULT") and not kernel.label:
+            found[kernel.op].append({c.name: c.allowed_values.list.type for c in kernel.constraint})
+    return found
 
 
 def _admits(constraints: Mapping[str, Any], types: Mapping[str, int]) -> bool:

@@ -83,7 +83,7 @@ class Node:
         flat = []
         args = self.builder.schema.output_args.values()
         for arg, result, expected in zip(args, results, self._outputs, strict=True):
-            tensors = [tf.convert_to_tensor(value) for value in arg.elements(result)]
+            tensors = [_as_tensor(value) for value in arg.elements(result)]
             if (dtypes := [tensor.dtype for tensor in tensors]) != expected:
                 raise PluginError(
                     f"{self.op}: kernel {self.builder._settings.kernel!r} gave {arg.name} as "
@@ -102,7 +102,7 @@ def _inputs(context: Context, dtypes: Sequence[tf.DType]) -> Iterator[list[Any]]
     """
 
     def tensor(index: int) -> tf.Tensor:
-        return tf.convert_to_tensor(context.input(index), dtypes[index])
+        return _tf_private.eager_tensor(context.input(index), dtypes[index])
 
     if tf.resource not in dtypes:
         yield [tensor(index) for index in range(len(dtypes))]
@@ -118,6 +118,10 @@ def _inputs(context: Context, dtypes: Sequence[tf.DType]) -> Iterator[list[Any]]
             after = np.asarray(copy.numpy())
             with context.variable(index) as memory:
                 np.copyto(memory, after, where=after != before[index])
+
+
+def _as_tensor(value: Any) -> tf.Tensor:
+    return value if type(value) is _tf_private.EagerTensor else tf.convert_to_tensor(value)
 
 
 def _dtypes(arg: Any, node_def: Any) -> list[tf.DType]:

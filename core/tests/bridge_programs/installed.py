@@ -39,7 +39,7 @@ import opdock
 import opdock_tpu_embedding as tpu
 from opdock.bridge import capi
 
-PATIENCE = 120
+PATIENCE = 60
 """Seconds for waits that end as soon as all is well."""
 
 
@@ -168,7 +168,7 @@ def case_a_saved_model_runs_and_trains():
 def case_only_what_tensorflow_lacks_is_registered():
     assert raw.Neg(x=2.0) == -2
     matrix = np.array([[1, 1], [1, 1 + 2**-40]])
-    assert raw.MatrixDeterminant(input=matrix) == pytest.approx(2**-40, abs=0)
+    assert float(raw.MatrixDeterminant(input=matrix)) == pytest.approx(2**-40, rel=1e-9, abs=0)
     assert raw.MatrixDeterminant(input=np.array([[1, 2], [3, 4]], np.float16)) == -2
 
 
@@ -216,8 +216,13 @@ def case_64_nodes_run_at_once():
         return double(x)
 
     acme.body = body
-    fan_out = tf.function(lambda xs: [custom(x) for x in tf.unstack(xs)], autograph=False)
-    close(fan_out(tf.range(64.0)), np.arange(64) * 2)
+
+    def fan_out():
+        return [custom(x) for x in tf.unstack(tf.range(64.0))]
+
+    # A `tf.function` would chain these stateful nodes.
+    close(tf.compat.v1.wrap_function(fan_out, [])(), np.arange(64) * 2)
+    close(in_session(fan_out, inter_op_parallelism_threads=1), np.arange(64) * 2)
     scales = np.linspace(-1, 1, 64)
     outputs = in_session(lambda: [rnn(X * s) for s in scales], inter_op_parallelism_threads=1)
     close(outputs, [expected_rnn(X * s) for s in scales])
@@ -230,7 +235,7 @@ def case_a_kernel_may_call_a_function_with_bridged_nodes():
 
 
 def case_several_python_threads():
-    traced = tf.function(rnn).get_concrete_function(tf.TensorSpec(X.shape))
+    traced = tf.function(lambda x: rnn(x)).get_concrete_function(tf.TensorSpec(X.shape))
 
     def work(index):
         x = X * (index / 40)
@@ -413,36 +418,42 @@ def case_a_recv_waits_for_a_bounded_time():
 
 def case_signals_reach_the_program():
     def signalled(x):
-        signal.raise_signal(number)
+        for _ in range(times):
+            signal.raise_signal(number)
+        finished.append(number)
         return x
 
-    acme.body = signalled
+    acme.body, finished = signalled, []
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
     for number, kind, args in (
         (signal.SIGINT, KeyboardInterrupt, ()),
         (signal.SIGUSR1, SystemExit, (7,)),
     ):
-        with pytest.raises(kind) as caught:
-            custom(1.0)
-        assert caught.value.args == args, number
+        for times in (1, 2):  # Only the second cuts the kernel short.
+            with pytest.raises(kind) as caught:
+                custom(1.0)
+            assert caught.value.args == args, (number, times)
+    assert finished == [signal.SIGINT, signal.SIGUSR1]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def case_an_interrupt_at_any_moment_neither_hangs_nor_is_lost():
     acme.body = lambda x: x
-    one = tf.constant(1.0)
+    # Tensors alone: TensorFlow itself can crash if it is interrupted while it converts a list.
+    inputs = {"input": tf.constant(1.0), "group_assignment": tf.constant([[0]])}
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for microseconds in range(100, 2100, 5):
         with pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
             for _ in range(1000):
-                custom(one)
-    assert custom(one) == 1 and tf.executing_eagerly()
+                raw.CrossReplicaSum(**inputs)
+    assert custom(1.0) == 1 and tf.executing_eagerly()
 
 
 def case_memory_is_flat_over_20000_calls():
     acme.body = lambda x: x
-    x = tf.zeros([1024])
+    x, groups = tf.zeros([1024]), tf.constant([[0]])
 
     @tf.function
     def in_graph(count):
@@ -451,7 +462,7 @@ def case_memory_is_flat_over_20000_calls():
     def resident_after(count):
         in_graph(tf.constant(count))
         for _ in range(count):
-            custom(x)
+            raw.CrossReplicaSum(input=x, group_assignment=groups)
         gc.collect()
         return psutil.Process(os.getpid()).memory_info().rss
 

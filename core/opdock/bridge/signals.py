@@ -1,0 +1,82 @@
+"""Python runs signal handlers amid any code of the main thread, also in TensorFlow's callbacks."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` takes 20 times as long, to make enums.
+import sys
+import threading
+import traceback
+from types import FrameType
+from typing import Any, NoReturn
+
+_NUMBERS = sorted(_signal.valid_signals())
+
+
+class Held:
+    """Puts handlers off until the block ends, as a native kernel does.
+
+    One that raised inside would leave TensorFlow's scopes half entered. A signal that comes twice
+    is handled at once, so a kernel that hangs can still be stopped.
+    """
+
+    def __init__(self) -> None:
+        self._handlers = _handlers()
+        self._waiting: dict[int, FrameType | None] = {}
+        self._is_holding = False
+
+    def __enter__(self) -> None:
+        self._is_holding = True
+        try:
+            for number in self._handlers:
+                _signal.signal(number, self._receive)
+        except BaseException:  # From a handler that was not held yet.
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            for number, handler in self._handlers.items():
+                if _signal.getsignal(number) == self._receive:
+                    _signal.signal(number, handler)
+        finally:
+            self._is_holding = False
+        for number, frame in self._waiting.items():
+            self._handlers[number](number, frame)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if self._is_holding and number not in self._waiting:
+            self._waiting[number] = frame
+        else:
+            self._waiting.pop(number, None)
+            self._handlers[number](number, frame)
+
+
+def is_from_handler(error: BaseException) -> bool:
+    if not _is_main_thread():
+        return False
+    codes = {getattr(getattr(h, "func", h), "__code__", None) for h in _handlers().values()}
+    frames = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, KeyboardInterrupt) or any(f.f_code in codes for f, _ in frames)
+
+
+def raise_on_return(error: BaseException, caller: FrameType | None) -> None:
+    """Raise in the frame that called TensorFlow, in place of what the node gave.
+
+    Only a trace function can do that. An asynchronous exception would strike sooner, while
+    TensorFlow builds the node's error, and come out as a RuntimeError.
+    """
+
+    def throw(*_: object) -> NoReturn:
+        raise error  # This also ends the tracing.
+
+    if caller:
+        caller.f_trace = throw
+        sys.settrace(lambda *_: None)
+
+
+def _handlers() -> dict[int, Any]:
+    """Those that are written in Python, if this thread runs them."""
+    numbers = _NUMBERS if _is_main_thread() else ()
+    return {number: h for number in numbers if callable(h := _signal.getsignal(number))}
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
