@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import opdock
-from opdock.recurrent import in_float32, scan, scan_backward
+from opdock.recurrent import _groups, in_float32, scan, scan_backward
 
 BATCH, FEATURES, UNITS = 3, 4, 2
 LENGTHS = (5, 0, 3)
@@ -116,6 +116,46 @@ def test_a_graph_does_not_feed_zeros_for_an_output_that_the_loss_ignores(known):
     assert sum(tensor.shape.rank == 3 for tensor in backward.inputs) == 4  # x, 2 values, 1 gradient
     for ours, theirs in zip(function(*tensors), gradient(unrolled, *tensors), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-10)
+
+
+def loops_in(function):
+    return sum(map(is_compiled, function.graph.get_operations()))
+
+
+@pytest.fixture
+def halved(monkeypatch):
+    monkeypatch.setattr(_groups, "FEWEST_ROWS", 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lengths": 5},
+        {"lengths": (2, 5, 3), "reverse": True},
+        {"lengths": (0, 1, 5), "training": False},
+    ],
+)
+def test_a_batch_run_as_two_loops(halved, options):
+    function = tf.function(with_gradients(scanned, **options), autograph=False)
+    function = function.get_concrete_function(*inputs())
+    assert loops_in(function) == (4 if options.pop("training", True) else 6)
+    assert_right(function(*inputs()), **options)
+
+
+def test_two_loops_keep_bad_lengths_apart(halved):
+    got = tf.function(scanned)(*inputs(), tf.constant([6, -1, 3]))
+    for ours, theirs in zip(got, unrolled(*inputs()), strict=True):
+        assert np.isnan(ours[..., :2, :]).all()
+        np.testing.assert_allclose(ours[..., 2, :], theirs[..., 2, :])
+
+
+def test_the_gradient_of_two_loops_survives_a_saved_model(halved, tmp_path):
+    module = tf.Module()
+    specs = [tf.TensorSpec.from_tensor(tensor) for tensor in inputs()]
+    module.forward = tf.function(lambda *tensors: scanned(*tensors), specs, autograph=False)
+    assert loops_in(module.forward.get_concrete_function()) == 2
+    tf.saved_model.save(module, tmp_path)
+    assert_right(with_gradients(tf.saved_model.load(tmp_path).forward)(*inputs()))
 
 
 def test_without_training_the_gradient_is_still_right():

@@ -1,6 +1,7 @@
 """The scan as callers see it: lengths, direction and the gradient."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import NamedTuple, TypeVar, cast
 
 import tensorflow as tf
@@ -8,6 +9,7 @@ import tensorflow as tf
 from opdock.autograph import unconverted
 from opdock.recurrent import _launch
 from opdock.recurrent._cell import Cell, Tensors
+from opdock.recurrent._groups import Groups
 from opdock.recurrent._loops import Extent, Trace, size
 from opdock.runtime.xla import xla_allowed
 
@@ -96,7 +98,7 @@ def scan_backward(
     """
     inputs = _prepared(weights, x, state)
     values = tuple(map(_turned, _of_rank(3, values)))
-    upstream = Scanned(_of_rank(3, grads), tuple(map(tf.zeros_like, inputs.state)))
+    upstream = Scanned(_unless_zeros(_of_rank(3, grads)), tuple(map(tf.zeros_like, inputs.state)))
     extent = _extent(inputs.x, lengths)
     return _backward(cell, inputs, values, upstream, extent, _launch.should_compile(inputs.x))
 
@@ -115,23 +117,39 @@ def _with_backward_pass(
     cell: Cell, outputs: int, training: bool, inputs: _Inputs, extent: Extent
 ) -> Scanned:
     compile = _launch.should_compile(inputs.x)
+    groups = Groups(inputs.x, extent)
 
-    def forward(inputs: _Inputs, kept: int | None) -> Trace:
+    def forward(parts: list[_Inputs], kept: int | None) -> list[Trace]:
         # Cut off on both sides, so that TensorFlow never derives a gradient of the loop itself.
-        return _detached(_launch.forward(cell, kept, *_detached(inputs), extent, compile=compile))
+        return [
+            _detached(_launch.forward(cell, kept, *_detached(part), own, compile=compile))
+            for part, own in zip(parts, groups.extents, strict=True)
+        ]
 
     def run(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
-        given = tf.nest.pack_sequence_as(inputs, tensors)
-        trace = forward(given, None if training else _kept(outputs))
+        weights, x, state = tf.nest.pack_sequence_as(inputs, tensors)
+        rows = zip(groups.split(x, 1), groups.split_each(state, 0), strict=True)
+        parts = [_Inputs(weights, *own) for own in rows]
+        traces = forward(parts, None if training else _kept(outputs))
 
         @unconverted
         def gradient(*grads: tf.Tensor) -> list[tf.Tensor]:
             grads = tuple(map(tf.convert_to_tensor, grads))
-            upstream = Scanned(_of_rank(3, grads[:outputs]), _of_rank(2, grads[outputs:]))
-            values = (trace if training else forward(given, None)).values
-            return _flat(_backward(cell, given, values, upstream, extent, compile))
+            upstream = map(
+                Scanned,
+                groups.split_each(_unless_zeros(_of_rank(3, grads[:outputs])), 1),
+                groups.split_each(_of_rank(2, grads[outputs:]), 0),
+            )
+            values = (trace.values for trace in (traces if training else forward(parts, None)))
+            each = zip(parts, values, upstream, groups.extents, strict=True)
+            d_weights, d_x, d_state = zip(
+                *(_backward(cell, *own, compile) for own in each), strict=True
+            )
+            summed = [tf.add_n(own) for own in zip(*d_weights, strict=True)]
+            return [*summed, groups.join(d_x, 1), *groups.join_each(d_state, 0)]
 
-        return _flat(_results(trace, outputs, given)), gradient
+        values, final = zip(*map(_results, traces, repeat(outputs), parts), strict=True)
+        return [*groups.join_each(values, 1), *groups.join_each(final, 0)], gradient
 
     results = tuple(tf.custom_gradient(run)(*_flat(inputs)))
     return Scanned(results[:outputs], results[outputs:])
@@ -140,8 +158,7 @@ def _with_backward_pass(
 def _backward(
     cell: Cell, inputs: _Inputs, values: Tensors, upstream: Scanned, extent: Extent, compile: bool
 ) -> Gradients:
-    grads = tuple(None if _is_zeros(grad) else grad for grad in upstream.values)
-    sources = (inputs, values, grads, upstream.state)
+    sources = (inputs, values, *upstream)
     (weights, x, state), values, grads, final_grads = _detached(sources)
     state_grads, terms = _launch.backward(
         cell, weights, x, state, values, grads, final_grads, extent, compile=compile
@@ -153,6 +170,10 @@ def _backward(
     found = Gradients(weight_grads, tf.reshape(x_grad, tf.shape(x)), _poisoned(state_grads, extent))
     final = _shaped_like(_first_order_only(_flat(found), _flat(sources)), _flat(inputs))
     return Gradients(*tf.nest.pack_sequence_as(found, final))
+
+
+def _unless_zeros(grads: Tensors) -> tuple[tf.Tensor | None, ...]:
+    return tuple(None if _is_zeros(grad) else grad for grad in grads)
 
 
 def _is_zeros(grad: tf.Tensor) -> bool:

@@ -13,46 +13,44 @@ Tanh = tf.raw_ops.Tanh
 
 
 class _Arranged(NamedTuple):
-    w: Tensor
-    r: Tensor
-    w_bias: Tensor
-    r_bias: Tensor
+    w_and_r: Tensor
+    bias: Tensor
     r_transposed: Tensor
     q: Tensor = None
     q_transposed: Tensor = None
 
 
 @dataclass(frozen=True)
-class _Gated:
-    """Each gate is made of u = W @ x + bW and v = R @ h + bR."""
+class _Summed:
+    """The gates need only z = W @ x + bW + R @ h + bR, which is one product."""
 
     def arrange(self, weights: Tensors) -> Tensors:
         w, r, w_bias, r_bias, *q = weights
-        biases = (tf.expand_dims(bias, 1) for bias in (w_bias, r_bias))
-        return w, r, *biases, tf.transpose(r), *q, *map(tf.transpose, q)
+        bias = tf.expand_dims(w_bias + r_bias, 1)
+        return tf.concat([w, r], 1), bias, tf.transpose(r), *q, *map(tf.transpose, q)
 
-    def _products(self, arranged: Tensors, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    def _z(self, arranged: Tensors, x: Tensor, h: Tensor) -> Tensor:
         own = _Arranged(*arranged)
-        return tf.matmul(own.w, x) + own.w_bias, tf.matmul(own.r, h) + own.r_bias
+        return tf.matmul(own.w_and_r, tf.concat([x, h], 0)) + own.bias
 
-    def _through_r(self, arranged: Tensors, dv: Tensor) -> Tensor:
-        return tf.matmul(_Arranged(*arranged).r_transposed, dv)
+    def _through_r(self, arranged: Tensors, dz: Tensor) -> Tensor:
+        return tf.matmul(_Arranged(*arranged).r_transposed, dz)
 
-    def _gradients(
-        self, weights: Tensors, x: Tensor, h: Tensor, du: Tensor, dv: Tensor
-    ) -> tuple[Tensors, Tensor]:
-        d_w, d_r = tf.matmul(du, x, transpose_a=True), tf.matmul(dv, h, transpose_a=True)
-        return (d_w, d_r, tf.reduce_sum(du, 0), tf.reduce_sum(dv, 0)), tf.matmul(du, weights[0])
+
+def _gradients(w: Tensor, x: Tensor, h: Tensor, du: Tensor, dv: Tensor) -> tuple[Tensors, Tensor]:
+    """Of the weights and of x, from those of u = W @ x + bW and v = R @ h + bR."""
+    d_w, d_r = tf.matmul(du, x, transpose_a=True), tf.matmul(dv, h, transpose_a=True)
+    return (d_w, d_r, tf.reduce_sum(du, 0), tf.reduce_sum(dv, 0)), tf.matmul(du, w)
 
 
 @dataclass(frozen=True)
-class Plain(_Gated):
-    """h' = relu(u + v), or tanh(u + v)."""
+class Plain(_Summed):
+    """h' = relu(z), or tanh(z)."""
 
     relu: bool
 
     def step(self, arranged: Tensors, x: Tensor, state: Tensors) -> Tensors:
-        z = tf.add(*self._products(arranged, x, state[0]))
+        z = self._z(arranged, x, state[0])
         # A select keeps NaN, which relu need not do under XLA.
         return (tf.where(z < 0, tf.zeros_like(z), z) if self.relu else Tanh(x=z),)
 
@@ -65,16 +63,21 @@ class Plain(_Gated):
 
     def gradients(self, weights: Tensors, terms: Tensors) -> tuple[Tensors, Tensor]:
         x, h, dz = terms
-        return self._gradients(weights, x, h, dz, dz)
+        return _gradients(weights[0], x, h, dz, dz)
 
 
 @dataclass(frozen=True)
-class Gru(_Gated):
+class Gru:
     """The reset gate acts after the product with R, and on its bias too."""
 
+    def arrange(self, weights: Tensors) -> Tensors:
+        w, r, *biases = weights
+        return w, r, *(tf.expand_dims(bias, 1) for bias in biases), tf.transpose(r)
+
     def step(self, arranged: Tensors, x: Tensor, state: Tensors) -> Tensors:
-        (h,) = state
-        (u_r, u_z, u_n), (v_r, v_z, v_n) = (tf.split(p, 3) for p in self._products(arranged, x, h))
+        (h,), (w, recurrent, w_bias, r_bias, _) = state, arranged
+        u_r, u_z, u_n = tf.split(tf.matmul(w, x) + w_bias, 3)
+        v_r, v_z, v_n = tf.split(tf.matmul(recurrent, h) + r_bias, 3)
         r, z = tf.sigmoid(u_r + v_r), tf.sigmoid(u_z + v_z)
         n = Tanh(x=u_n + r * v_n)
         return n + z * (h - n), r, z, n, v_n
@@ -87,21 +90,21 @@ class Gru(_Gated):
         d_z = dh * (h - n) * z * (1 - z)
         d_r = d_n * v_n * r * (1 - r)
         du, dv = tf.concat([d_r, d_z, d_n], 0), tf.concat([d_r, d_z, d_n * r], 0)
-        return (self._through_r(arranged, dv) + dh * z,), (x, h, du, dv)
+        return (tf.matmul(arranged[-1], dv) + dh * z,), (x, h, du, dv)
 
     def gradients(self, weights: Tensors, terms: Tensors) -> tuple[Tensors, Tensor]:
-        return self._gradients(weights, *terms)
+        return _gradients(weights[0], *terms)
 
 
 @dataclass(frozen=True)
-class Lstm(_Gated):
+class Lstm(_Summed):
     """The state is (h, c). A projected h is both the output and the state."""
 
     projects: bool
 
     def step(self, arranged: Tensors, x: Tensor, state: Tensors) -> Tensors:
         h, c = state
-        z_i, z_f, z_g, z_o = tf.split(tf.add(*self._products(arranged, x, h)), 4)
+        z_i, z_f, z_g, z_o = tf.split(self._z(arranged, x, h), 4)
         i, f, g, o = tf.sigmoid(z_i), tf.sigmoid(z_f), Tanh(x=z_g), tf.sigmoid(z_o)
         c = f * c + i * g
         h = o * Tanh(x=c)
@@ -122,7 +125,7 @@ class Lstm(_Gated):
 
     def gradients(self, weights: Tensors, terms: Tensors) -> tuple[Tensors, Tensor]:
         x, h, dz = terms[:3]
-        weight_grads, dx = self._gradients(weights, x, h, dz, dz)
+        weight_grads, dx = _gradients(weights[0], x, h, dz, dz)
         if self.projects:
             weight_grads += (tf.matmul(*terms[3:], transpose_a=True),)
         return weight_grads, dx
