@@ -59,9 +59,11 @@ def test_calamari_initialises_trains_saves_and_restores(models, tmp_path, stock)
     feeds = {name if ":" in name else f"{name}:0": value for name, value in feeds.items()}
     buffer = "cnn_lstm/cudnn_lstm/opaque_kernel"
     look = ("run", [f"{loss.name}:0", f"{buffer}:0", f"{buffer}/Adam:0"], feeds)
-    train, prefix = ("run", "grad_update_op", feeds), tmp_path / "trained"
-    steps = [("init",), look, train, look, ("save", prefix), ("init",), ("restore", prefix), look]
-    _, fresh, _, trained, _, _, _, restored = stock("run_meta_graph", target, steps)
+    # The graph clips its gradients to a moving average of their norm, which starts at zero.
+    train = [("run", name, feeds) for name in ("ExponentialMovingAverage", "train_op")]
+    prefix = tmp_path / "trained"
+    steps = [("init",), look, *train, look, ("save", prefix), ("init",), ("restore", prefix), look]
+    _, fresh, _, _, trained, _, _, _, restored = stock("run_meta_graph", target, steps)
 
     assert fresh[1].shape == (1_475_200,)
     assert not fresh[2].any() and trained[2].any()

@@ -1,14 +1,15 @@
 """What stock TensorFlow can run on the devices of this process."""
 
+import collections
 import functools
 from typing import Any
 
 import tensorflow as tf
 
-from opdock._tf_private import op_def
+from opdock._tf_private import get_all_registered_kernels, op_def
+from opdock.bridge.capi import PRIORITY as BRIDGED
 from opdock.kernel import BUILT_IN_BACKENDS, Kernel
 from opdock.registry import Registry
-from opdock.runtime.native import has_kernel
 
 PYTHON_CALLS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 """Such a node holds only a token, which stands for a function of the process that made it."""
@@ -26,6 +27,11 @@ class Machine:
         self._devices = [
             tf.DeviceSpec.from_string(d.name) for d in tf.config.list_logical_devices()
         ]
+        # Read once, since asking TensorFlow for one op's kernels also goes through them all.
+        self._kernels = collections.defaultdict(list)
+        for kernel in get_all_registered_kernels().kernel:
+            if kernel.priority != BRIDGED:
+                self._kernels[kernel.op].append(kernel)
         self.device_types = functools.cache(self._device_types)
         self.knows = functools.cache(lambda op: op_def(op) is not None)
         self._missing_kernel = functools.cache(self._find_missing_kernel)
@@ -57,15 +63,21 @@ class Machine:
                 return None
             if not native.xla:
                 return "its function is compiled, and XLA has no kernel for it"
-        name = tf.as_dtype(dtype).name if dtype and not is_compiled else None
         served = [kind for kind in kinds if _serves(native, kind)]
-        if any(is_compiled or has_kernel(op, kind, name) for kind in served):
+        devices = {*served, "DEFAULT"} if served else ()
+        present = [kernel for kernel in self._kernels[op] if kernel.device_type in devices]
+        if (is_compiled and served) or any(_takes(kernel, dtype) for kernel in present):
             return None
-        other_dtypes = any(has_kernel(op, kind) for kind in served)
-        return f"no kernel {f'for {name} ' if other_dtypes else ''}on {' or '.join(kinds)}"
+        for_dtype = f"for {tf.as_dtype(dtype).name} " if present else ""
+        return f"no kernel {for_dtype}on {' or '.join(kinds)}"
+
+
+def _takes(kernel: Any, dtype: int) -> bool:
+    allowed = (each.allowed_values.list.type for each in kernel.constraint if each.name == "T")
+    return not dtype or all(dtype in types for types in allowed)
 
 
 def _serves(native: Kernel | None, device_type: str) -> bool:
-    """TensorFlow's own table is not enough: it has stubs, and all that `opdock.install` adds."""
+    """TensorFlow's own table is not enough: it has stubs."""
     backend = _BACKEND_OF.get(device_type)
     return native is None or backend is None or backend in native.backends

@@ -193,3 +193,8 @@ def _detach(nodes: list[Any], graph_def: Any, function: Any) -> None:
         for name in _LOCAL_ATTRS:
             if name in holder.attr:
                 del holder.attr[name]
+    # A loop's condition names its unused arguments after a counter of the process.
+    for called in graph_def.library.function:
+        for index, argument in enumerate(called.signature.input_arg):
+            if "___redundant_placeholder" in argument.name:
+                argument.name = f"unused___{index}"

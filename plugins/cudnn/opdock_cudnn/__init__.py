@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from opdock_cudnn.h5 import model_from_json
 from opdock_cudnn.interop import from_keras, from_torch, to_keras, to_torch
 from opdock_cudnn.layout import Gate, LayerWeights, Layout
 from opdock_cudnn.ops.params import (
@@ -42,6 +43,7 @@ __all__ = [
     "Layout",
     "from_keras",
     "from_torch",
+    "model_from_json",
     "to_keras",
     "to_torch",
 ]

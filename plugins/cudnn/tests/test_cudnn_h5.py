@@ -37,6 +37,7 @@ def written(old, tmp_path):
                 rng.uniform(0.1 if "variance" in weight.name else -0.7, 0.7, weight.shape)
             )
         model.save(tmp_path / "model.h5")
+        (tmp_path / "model.json").write_text(model.to_json())
         twin = build(old, old.layers.LSTM, old.layers.GRU)
         twin.load_weights(tmp_path / "model.h5")
         return tmp_path / "model.h5", twin
@@ -63,6 +64,7 @@ def stacked(k, lstm, gru):
             k.layers.Conv1D(3, 2, kernel_initializer="he_normal"),
             k.layers.BatchNormalization(),
             k.layers.LeakyReLU(0.1),
+            k.layers.SpatialDropout1D(0.5),
             k.layers.GRU(3, return_sequences=True),
             k.layers.TimeDistributed(k.layers.Dense(3, "relu")),
             k.layers.Bidirectional(
@@ -140,7 +142,7 @@ def test_a_layer_that_cannot_be_carried_over_is_refused_by_name(
     edit_config(source, lambda model: model["config"]["layers"].append(layer))
     with pytest.raises(opdock.UnportableError, match=rf"odd \({class_name}\): .*{reason}"):
         opdock.port(source, tmp_path / "model.keras")
-    assert [path.name for path in tmp_path.iterdir()] == ["model.h5"]
+    assert {path.name for path in tmp_path.iterdir()} == {"model.h5", "model.json"}
 
 
 def test_files_that_cannot_be_ported_say_why(written, tmp_path):
@@ -171,13 +173,29 @@ def remembering(k, lstm, gru):
     return k.Model(x, list(gru(2, return_state=True)(y)))
 
 
-@pytest.mark.parametrize("build", [two_layers, remembering, encoder_decoder])
+@pytest.mark.parametrize("build", [two_layers, remembering])
 def test_the_layers_load_old_weights_and_give_the_right_numbers(keras, written, build):
     source, twin = written(build)
     model = build(keras, opdock_cudnn.CuDNNLSTM, opdock_cudnn.CuDNNGRU)
     model.load_weights(source)
     for _ in range(2):
         close(model(X), twin(X))
+
+
+def test_an_architecture_becomes_a_model_of_the_layers(written, tmp_path):
+    source, twin = written(encoder_decoder)
+    architecture = source.with_suffix(".json")
+    model = opdock_cudnn.model_from_json(architecture.read_text())
+    model.load_weights(source)
+    close(model(X), twin(X))
+
+    assert opdock.inspect(architecture).blockers == opdock.inspect(source).blockers
+    with pytest.raises(opdock.ModelError, match=r"architecture only.*model_from_json"):
+        opdock.port(architecture, tmp_path / "model.keras")
+    with pytest.raises(opdock.UnportableError, match="bytecode"):
+        opdock_cudnn.model_from_json(architecture.read_text().replace("Concatenate", "Lambda"))
+    with pytest.raises(opdock.ModelError, match="truncated"):
+        opdock_cudnn.model_from_json(architecture.read_text()[:-9])
 
 
 def test_the_layers_take_the_old_configs(old, keras):

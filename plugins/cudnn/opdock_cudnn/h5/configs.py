@@ -47,6 +47,8 @@ def arguments(class_name: str, saved: Config) -> Config:
             k: v for k, v in config.items() if not k.startswith("kernel_") or k == "kernel_size"
         }
         config.pop("groups", None)
+    if class_name.startswith("SpatialDropout"):
+        config = {k: v for k, v in config.items() if k not in ("trainable", "noise_shape")}
     if class_name == "BatchNormalization" and isinstance(config.get("axis"), list):
         (config["axis"],) = config["axis"]
     if class_name in ("GRU", "GRUCell"):
@@ -66,7 +68,9 @@ def _value(argument: str, value: Any) -> Any:
         return value
     if argument == "dtype":
         return value["config"]["name"]
-    made = getattr(_OBJECTS.get(kind), value.get("class_name", ""), None)
+    if kind not in _OBJECTS:
+        raise ValueError(f"its {argument} is an object ({value.get('class_name')}), not a name")
+    made = getattr(_OBJECTS[kind], value.get("class_name", ""), None)
     if not isinstance(made, type):
         raise ValueError(f"its {argument} is {value.get('class_name')}, which Keras 3 lacks")
     options = {name: option for name, option in value["config"].items() if name != "dtype"}

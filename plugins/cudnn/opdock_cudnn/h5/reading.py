@@ -57,6 +57,19 @@ def read(path: Path) -> Saved:
         raise ModelError(f"{path} is truncated or damaged: {error}") from error
 
 
+def architecture(text: str | bytes, origin: Path) -> Saved:
+    """What `model.to_json()` gave."""
+    try:
+        config = json.loads(text, object_hook=_untagged)
+        if config["class_name"] not in MODEL_CLASSES:
+            raise ValueError(f"it describes a {config['class_name']}")
+        return Saved(origin, config, {}, False, list(_walk(config, "")))
+    except (LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise ModelError(
+            f"{origin} is truncated, or is not the architecture of a Keras 2 model: {error!r}"
+        ) from error
+
+
 def layers_of(model: Config) -> list[Config]:
     config = model["config"]
     # Before Keras 2.2.3, a Sequential's config was the list itself.

@@ -1,4 +1,4 @@
-"""Builds a Keras 2 model again from plain Keras 3 layers.
+"""Builds a Keras 2 model again from Keras 3 layers.
 
 Keras 3's own reader of these files miscounts the nodes of nested models, passes no initial
 states, and takes `hard_sigmoid` for a function with another slope.
@@ -7,6 +7,7 @@ states, and takes `hard_sigmoid` for a function with another slope.
 import collections
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -23,12 +24,13 @@ from opdock_cudnn.h5.reading import (
     name_of,
 )
 from opdock_cudnn.interop import to_keras
-from opdock_cudnn.layers import packed
+from opdock_cudnn.layers import CuDNNGRU, CuDNNLSTM, packed
 from opdock_cudnn.layout import Layout
 
+_CUDNN_LAYERS = {"CuDNNLSTM": CuDNNLSTM, "CuDNNGRU": CuDNNGRU}
 _INSTEAD = (
     "Build the model in code, with opdock_cudnn.CuDNNLSTM and CuDNNGRU for the cuDNN layers, "
-    "and call load_weights on this file"
+    "and call load_weights"
 )
 
 
@@ -40,8 +42,20 @@ class _Refusal(Exception):
         self.finding = Finding("refused_layer", f"{reason}. {_INSTEAD}", node=name, op=kind)
 
 
-def rebuild(saved: Saved, report: ModelReport) -> Any:
-    """The model with its weights, or None if the report has gained blockers."""
+@dataclass(frozen=True)
+class _Place:
+    """Where in the model a layer is made."""
+
+    path: str
+    """By which it is reported; empty for the model itself."""
+    keep_cudnn: bool
+
+    def inside(self, name: str) -> "_Place":
+        return _Place(f"{self.path}/{name}" if self.path else name, self.keep_cudnn)
+
+
+def build(saved: Saved, report: ModelReport, keep_cudnn: bool = False) -> Any:
+    """The model with fresh weights, or None if the report has gained blockers."""
     assert saved.config
     for name, kind in saved.layers:
         try:
@@ -53,9 +67,16 @@ def rebuild(saved: Saved, report: ModelReport) -> Any:
     if report.blocked:
         return None
     try:
-        model = _layer(saved.config, name_of(saved.config), "")
+        return _layer(saved.config, _Place("", keep_cudnn))
     except _Refusal as refusal:
         report.blockers.append(refusal.finding)
+        return None
+
+
+def rebuild(saved: Saved, report: ModelReport) -> Any:
+    """The model of plain layers with its weights, or None if the report has gained blockers."""
+    model = build(saved, report)
+    if model is None:
         return None
     _load_weights(model, saved)
     for name, kind in saved.cudnn_layers():
@@ -78,21 +99,21 @@ def _blaming(name: str, kind: str) -> Iterator[None]:
         raise _Refusal(name, kind, error) from error
 
 
-def _layer(saved: Config, name: str, prefix: str) -> Any:
-    """`prefix` starts the names by which its inner layers are reported."""
+def _layer(saved: Config, place: _Place) -> Any:
     kind = saved["class_name"]
-    with _blaming(name, kind):
+    with _blaming(place.path or name_of(saved), kind):
         if kind in MODEL_CLASSES:
-            return (_sequential if kind == "Sequential" else _functional)(saved, prefix)
+            return (_sequential if kind == "Sequential" else _functional)(saved, place)
         config = dict(saved["config"])
-        inner = {key: _inner(config.pop(key), prefix) for key in WRAPPED if config.get(key)}
+        inner = {key: _inner(config.pop(key), place) for key in WRAPPED if config.get(key)}
+        if place.keep_cudnn and kind in configs.PLAIN:
+            return _CUDNN_LAYERS[kind](**configs.arguments(kind, config))
         plain, fixed = configs.PLAIN.get(kind, (kind, {}))
         return configs.layer_class(plain)(**configs.arguments(plain, config | fixed), **inner)
 
 
-def _inner(saved: Config, prefix: str) -> Any:
-    name = prefix + name_of(saved)
-    return _layer(saved, name, f"{name}/")
+def _inner(saved: Config, place: _Place) -> Any:
+    return _layer(saved, place.inside(name_of(saved)))
 
 
 def _input(config: Config, name: str | None) -> Any:
@@ -100,10 +121,10 @@ def _input(config: Config, name: str | None) -> Any:
     return keras.Input(batch_shape=shape, dtype=config.get("dtype"), sparse=sparse, name=name)
 
 
-def _sequential(saved: Config, prefix: str) -> Any:
+def _sequential(saved: Config, place: _Place) -> Any:
     layers = layers_of(saved)
     config = saved["config"] if isinstance(saved["config"], dict) else {}
-    made = [_inner(layer, prefix) for layer in layers if layer["class_name"] != "InputLayer"]
+    made = [_inner(layer, place) for layer in layers if layer["class_name"] != "InputLayer"]
     first = layers[0]["config"]
     if "batch_input_shape" in first:
         is_own = layers[0]["class_name"] == "InputLayer"
@@ -114,7 +135,7 @@ def _sequential(saved: Config, prefix: str) -> Any:
     return model
 
 
-def _functional(saved: Config, prefix: str) -> Any:
+def _functional(saved: Config, place: _Place) -> Any:
     config = saved["config"]
     # What each call of each layer gave, under the index by which Keras 2 refers to it.
     results: dict[tuple[str, int], list[Any]] = {}
@@ -123,7 +144,7 @@ def _functional(saved: Config, prefix: str) -> Any:
         if entry["class_name"] == "InputLayer":
             results[entry["name"], 0] = [_input(entry["config"], entry["name"])]
             continue
-        layer, calls = _inner(entry, prefix), entry["inbound_nodes"]
+        layer, calls = _inner(entry, place), entry["inbound_nodes"]
         first = _first_index(entry, config)
         waiting += ((entry, layer, index, call) for index, call in enumerate(calls, first))
 
@@ -131,7 +152,7 @@ def _functional(saved: Config, prefix: str) -> Any:
     while waiting:
         entry, layer, index, call = task = waiting.popleft()
         if all((name, node) in results for name, node, *_ in _references(call)):
-            with _blaming(prefix + entry["name"], entry["class_name"]):
+            with _blaming(place.inside(entry["name"]).path, entry["class_name"]):
                 results[entry["name"], index] = keras.tree.flatten(_call(layer, call, results))
             stalled = 0
         elif (stalled := stalled + 1) > len(waiting):
