@@ -67,6 +67,19 @@ def test_outputs_and_all_gradients_equal_torchs(torch, make_case, assert_all_clo
     assert_all_close(case.by_backprop(case.inputs), wanted)
 
 
+def test_a_large_traced_batch_equals_torch(torch, make_case, assert_all_close):
+    """From 32 sequences on, a graph runs the long and the short ones as two loops."""
+    import tensorflow as tf
+
+    lengths = np.random.default_rng(0).integers(1, 8, 33)
+    case = make_case(lengths, time=7, num_layers=1, direction="bidirectional")
+    module = module_for(torch, case.layout)
+    case.inputs["params"] = from_torch(case.layout, module.state_dict())
+    results, parameter_grads = by_torch(torch, module, case)
+    got = tf.function(case.by_tape)(tf.nest.map_structure(tf.constant, case.inputs))
+    assert_all_close(got, [*results, from_torch(case.layout, parameter_grads)])
+
+
 @pytest.mark.parametrize("rnn_mode", ["lstm", "gru"])
 def test_skip_input_is_torch_with_identity_matrices(torch, make_case, assert_all_close, rnn_mode):
     model = {"input_mode": "skip_input", "input_size": 4, "direction": "bidirectional"}
