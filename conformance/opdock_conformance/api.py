@@ -86,6 +86,7 @@ def reproduce(
     flavor: Flavor = "regular",
     scenario: str | None = None,
     plugins: Sequence[object] | None = None,
+    filled: Mapping[str, float] | None = None,
 ) -> None:
     """Run one case in this process, where a debugger can follow. The scripts in reports call it."""
     from opdock_conformance import devices
@@ -98,7 +99,8 @@ def reproduce(
     found = find_kernel(registry, op, kernel, backend.name, dtype)
     subject = Subject(registry, found, dtype, device, Options(profile=profile))
     given = Case(Recipe(seed), attrs or {}, inputs or {})
-    recipe = Recipe(seed, given.with_dtypes(subject.schema), sizes or {}, flavor, scenario)
+    typed = given.with_dtypes(subject.schema)
+    recipe = Recipe(seed, typed, sizes or {}, flavor, scenario, filled or {})
     case = draw(subject, recipe) if inputs is None else Case(recipe, given.attrs, inputs)
     probes_for(subject)[check].run(subject, case)
 

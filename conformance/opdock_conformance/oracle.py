@@ -29,7 +29,14 @@ class Oracle:
 
     @functools.cached_property
     def expected(self) -> Observation:
-        return self.evaluate({})
+        results = self.evaluate({})
+        if (
+            self._case.recipe.flavor == "zeros"
+        ):  # What a division by 0 gives is the kernel's choice.
+            return {
+                k: np.ma.masked_invalid(a) if is_inexact(a.dtype) else a for k, a in results.items()
+            }
+        return results
 
     def evaluate(self, replaced: Mapping[str, Array]) -> Observation:
         """The results with some inputs replaced. Opaque outputs are left out."""

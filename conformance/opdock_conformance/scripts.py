@@ -51,6 +51,8 @@ def _script(result: Result, case: Case, options: Options, pickled_plugins: bytes
         is_literal = len(arrays) > 0 and sum(a.size for a in arrays) <= MAX_LITERAL_ELEMENTS
         arguments["attrs"] = repr(case.attrs if is_literal else recipe.attrs)
         arguments |= {"sizes": repr(recipe.sizes), "flavor": repr(recipe.flavor)}
+        if recipe.filled:
+            arguments["filled"] = repr(recipe.filled)
         if is_literal:
             lines = "".join(f"    {name!r}: {_literal(v)},\n" for name, v in case.inputs.items())
             arguments["inputs"] = f"{{\n{lines}}}"

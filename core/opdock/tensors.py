@@ -123,3 +123,5 @@ class Sampled:
 
     low: float
     high: float
+    special: tuple[float, ...] = ()
+    """Values that kernels often treat apart, such as 0. Each fills the input in one case."""

@@ -48,6 +48,8 @@ def _eager(subject: Subject, case: Case, kind: Callable[[Schema, Case], Iterator
         if mistake.is_refused:
             wrong = valid.replacing(mistake.arg, mistake.case.inputs[mistake.arg.name])
             expect_refusal(mistake, SchemaError, functools.partial(wrong.call, wrong.tensors))
+        elif mistake.case.with_dtypes(subject.schema).get("T", subject.dtype) != subject.dtype:
+            continue  # A valid call of another dtype, which this kernel need not serve.
         elif all(a.size for a in mistake.arg.elements(mistake.case.inputs[mistake.arg.name])):
             try:
                 Oracle(subject, mistake.case).evaluate({})

@@ -18,14 +18,15 @@ Mode = Callable[..., Observation]
 
 def probes(subject: Subject) -> Iterator[Probe]:
     yield Probe("modes.function", _function, rich, traces=True)
-    modes = {
-        "session": execution.session,
-        "xla": execution.xla,
-        "saved_model": execution.saved_model,
-    }
-    for name, mode in modes.items():
+    # A quick run traces one case in each mode, so they start at different ones.
+    for name, mode, start in (
+        ("session", execution.session, 1),
+        ("xla", execution.xla, 0),
+        ("saved_model", execution.saved_model, 2),
+    ):
         if name != "xla" or subject.kernel.xla:
-            yield Probe(f"modes.{name}", functools.partial(_in_mode, mode=mode), rich, traces=True)
+            run = functools.partial(_in_mode, mode=mode)
+            yield Probe(f"modes.{name}", run, functools.partial(rich, start=start), traces=True)
 
 
 def _in_mode(subject: Subject, case: Case, mode: Mode) -> None:

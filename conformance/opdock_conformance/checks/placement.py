@@ -1,5 +1,6 @@
 """Results and nodes sit on the device asked for, with soft placement off."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from opdock_conformance import devices, execution
+from opdock_conformance.checks import gradients
 from opdock_conformance.checks.probe import Probe, Skip, few, rich
 from opdock_conformance.compare import Failure, Observation
 from opdock_conformance.sampling.cases import Case
@@ -54,9 +56,22 @@ def run_traced(feed: execution.Feed, device: str) -> Observation:
 
 def _eager(subject: Subject, case: Case) -> None:
     for placed in on_each_device(subject):
-        run_eagerly(
-            execution.Feed(placed.builder(case.attrs), case.inputs, placed.device), placed.device
-        )
+        feed = execution.Feed(placed.builder(case.attrs), case.inputs, placed.device)
+        run_eagerly(feed, placed.device)
+        if names := {arg.name for arg in gradients.differentiable_outputs(subject)}:
+            _backward(feed, names, placed.device)
+
+
+def _backward(feed: execution.Feed, names: set[str], device: str) -> None:
+    # The gradients' own check reports one that is missing.
+    with tf.device(device), contextlib.suppress(LookupError):
+        with tf.GradientTape() as tape:
+            tape.watch(feed.sources)
+            outputs = feed.call(feed.tensors)
+        targets = [t for label, t in outputs.items() if label.partition("[")[0] in names]
+        found = tape.gradient(targets, feed.sources).items()
+        labelled = {execution.gradient_label(k): g for k, g in found if isinstance(g, tf.Tensor)}
+        _placed(feed, labelled, device)
 
 
 def _graph(subject: Subject, case: Case) -> None:

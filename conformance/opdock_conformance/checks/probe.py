@@ -28,8 +28,9 @@ class Probe:
         return (3 if subject.is_full else 1) if self.traces else None
 
 
-def rich(subject: Subject, recipes: Recipes) -> Iterator[Recipe]:
-    return recipes.rich()
+def rich(subject: Subject, recipes: Recipes, start: int = 0) -> list[Recipe]:
+    every = list(recipes.rich())
+    return every[start:] + every[:start]
 
 
 def few(subject: Subject, recipes: Recipes) -> Iterator[Recipe]:

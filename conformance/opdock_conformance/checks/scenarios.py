@@ -7,7 +7,7 @@ import numpy as np
 
 from opdock import Invocation, Scenario, Step
 from opdock_conformance import execution
-from opdock_conformance.checks import placement, shapes
+from opdock_conformance.checks import placement, shapes, state
 from opdock_conformance.checks.probe import Probe
 from opdock_conformance.compare import Failure, Observation, compare_all
 from opdock_conformance.sampling.cases import Case
@@ -28,6 +28,9 @@ def probes(subject: Subject) -> Iterator[Probe]:
     if subject.spec.reference or not scenarios:
         return
     yield Probe("shapes", functools.partial(_play, perform=_shapes), _recipes_of(scenarios))
+    if subject.schema.input_args:
+        run = functools.partial(_play, perform=_sparing_inputs)
+        yield Probe("state.inputs", run, _recipes_of(scenarios))
     for name, perform, judges_values in (
         ("shapes.static", _static, False),
         ("modes.function", functools.partial(_in_mode, mode=execution.function), True),
@@ -106,6 +109,10 @@ def _in_mode(subject: Subject, step: Step, mode: Callable[..., Observation]) -> 
 
 
 _eager = functools.partial(_in_mode, mode=execution.eager)
+
+
+def _sparing_inputs(subject: Subject, step: Step) -> Observation:
+    return state.call_sparing_inputs(_feed(subject, step))
 
 
 def _invocation(subject: Subject, step: Step) -> Invocation:

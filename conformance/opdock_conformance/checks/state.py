@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from opdock import SchemaError
 from opdock_conformance import execution
-from opdock_conformance.checks import values
+from opdock_conformance.checks import gradients, values
 from opdock_conformance.checks.inputs import expect_refusal
 from opdock_conformance.checks.probe import Probe, few, rich
 from opdock_conformance.compare import EXACT, Failure, Observation, compare, compare_all, widen
@@ -25,6 +25,8 @@ STEPS = 3
 def probes(subject: Subject) -> Iterator[Probe]:
     if subject.schema.input_args:
         yield Probe("state.inputs", _inputs, few)
+    if subject.schema.input_args and subject.schema.output_args:
+        yield Probe("state.overlap", _overlap, lambda _, recipes: [recipes.default()])
     if subject.schema.changed_inputs:
         yield Probe("state.steps", _steps, _step_recipes, every_dtype=True)
         yield Probe("state.snapshot", _snapshot, few)
@@ -57,13 +59,42 @@ def _unchanged(tensors: Mapping[str, tf.Tensor], before: Observation) -> None:
 
 
 def _inputs(subject: Subject, case: Case) -> None:
-    feed = _feed(subject, case)
-    changed = subject.schema.changed_inputs
+    call_sparing_inputs(_feed(subject, case))
+
+
+def call_sparing_inputs(feed: execution.Feed) -> Observation:
+    changed = feed.builder.schema.changed_inputs
     kept = {k: v for k, v in feed.variables.items() if k.partition("[")[0] not in changed}
     before = execution.arrays({**feed.tensors, **kept})
-    feed.call(feed.tensors)
+    outputs = feed.observe(feed.call)
     with _during("after the call"):
         _unchanged({**feed.tensors, **kept}, before)
+    return outputs
+
+
+def _overlap(subject: Subject, case: Case) -> None:
+    """A second call comes before the first one's outputs are used and its gradient is taken."""
+    expected = Oracle(subject, case).expected
+    names = {arg.name for arg in gradients.differentiable_outputs(subject)}
+    labels = [label for label in expected if label.partition("[")[0] in names]
+    upstream = execution.upstream_for(expected, labels, subject.dtype, case.rng(1))
+    first, second = _feed(subject, case), _feed(subject, redraw(subject, case, 1) or case)
+
+    def overlapping(tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        outputs = first.call(tensors)
+        before = execution.arrays(outputs)
+        second.call(second.tensors)
+        _unchanged(outputs, before)
+        return outputs
+
+    try:
+        alone = execution.eager(first.builder, case.inputs, subject.device, upstream)
+    except LookupError:  # The gradients' own check reports that there is none.
+        alone, upstream = {}, {}
+    slopes = {k: alone[k] for k in map(execution.gradient_label, first.sources) if k in alone}
+    with _during("after a later call"):
+        got = first.observe(overlapping, upstream)
+        compare_all(got, slopes, functools.partial(gradients.gradient_tolerance, subject))
 
 
 def _steps(subject: Subject, case: Case) -> None:
@@ -141,8 +172,9 @@ def _order(subject: Subject, case: Case) -> None:
         reads |= {
             f"{label} as read between calls": v.read_value() for label, v in feed.variables.items()
         }
-        first = next(iter(start))
-        feed.variables[first].assign(start[first])
+        first, value = next(iter(start.items()))
+        # A value that the variable has not held yet, so that any stale read shows.
+        feed.variables[first].assign(value + value if value.dtype.is_numeric else value)
         feed.call(tensors)
         return reads
 

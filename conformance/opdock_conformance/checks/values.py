@@ -35,6 +35,9 @@ def _recipes(subject: Subject, recipes: Recipes) -> Iterator[Recipe]:
         yield recipes.default("lowest")
         yield recipes.default("highest")
         yield from recipes.large([19])
+        yield from recipes.each_special()
+        yield recipes.default("zeros")
+        yield from recipes.random(1, flavor="zeros")
     if subject.is_full:
         yield from recipes.random(30, largest=9)
         # In half precision long sums and large squares overflow, whatever the kernel.

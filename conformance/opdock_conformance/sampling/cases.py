@@ -15,6 +15,7 @@ from opdock_conformance.subject import Subject
 # Not centred on zero, so that a wrong sign does not cancel out.
 _LOW, _HIGH = -0.9, 1.15
 _SATURATION = 25.0
+_SHARE_OF_ZEROS = 0.2
 _ANY_SHAPE = (2, 3)
 
 
@@ -80,7 +81,7 @@ class Draft:
             self.attrs["T"] = subject.dtype
         self.sizes = dict(recipe.sizes)
         self.inputs: dict[str, Any] = {}
-        self._subject, self._flavor = subject, recipe.flavor
+        self._subject, self._flavor, self._filled = subject, recipe.flavor, recipe.filled
 
     def random(self, shape: Sequence[int], low: float = _LOW, high: float = _HIGH) -> Array:
         return self._uniform(shape, self.dtype, low, high)
@@ -106,6 +107,8 @@ class Draft:
         if arg.size:
             return np.asarray(sizes[arg.size.name], dtype)
         shape = self._shape(arg, sizes)
+        if arg.name in self._filled:
+            return np.full(shape, self._filled[arg.name], dtype)
         if arg.within:
             return self._bounded(shape, arg.within.low(sizes), arg.within.high(sizes)).astype(dtype)
         if arg.sampled:
@@ -148,4 +151,7 @@ class Draft:
         values: Any = self.rng.uniform(low, high, tuple(shape))
         if np.dtype(dtype).kind == "c":
             values = values + 0.1j * (high - low) * self.rng.uniform(-1, 1, tuple(shape))
+        if self._flavor == "zeros" and low < 0 < high and shape and min(shape) > 0:
+            values[self.rng.random(tuple(shape)) < _SHARE_OF_ZEROS] = 0
+            values[self.rng.integers(shape[0])] = 0
         return np.asarray(values).astype(dtype)

@@ -3,13 +3,13 @@
 import itertools
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from opdock import Attr, Schema
 from opdock_conformance.subject import Subject
 
-Flavor = Literal["regular", "lowest", "highest", "saturating"]
+Flavor = Literal["regular", "lowest", "highest", "saturating", "zeros"]
 
 _LARGE = (17, 33, 67, 130, 257)
 _MAX_RANK = 3
@@ -21,9 +21,14 @@ class Recipe:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
     flavor: Flavor = "regular"
-    """`lowest` and `highest` put bounded integers at that end of their range."""
+    """`lowest` and `highest` put bounded integers at that end of their range.
+
+    `zeros` clears a slice and some elements of each array whose range has 0 inside.
+    """
     script: str | None = None
     """The scenario or plugin's check that makes its own inputs from the seed."""
+    filled: Mapping[str, float] = field(default_factory=dict)
+    """Inputs that hold one value throughout."""
 
 
 def attr_values(attr: Attr[Any]) -> list[Any]:
@@ -65,6 +70,12 @@ class Recipes:
             for value in values[1:]:
                 yield self._recipe({**self._base, name: value})
 
+    def each_special(self) -> Iterator[Recipe]:
+        """Each special value of each input on its own, since one may hide another."""
+        for name, arg in self._subject.schema.input_args.items():
+            for value in arg.sampled.special if arg.sampled else ():
+                yield replace(self.default(), filled={name: value})
+
     def together(self) -> Iterator[Recipe]:
         """Every attribute's last value at once, then their last but one, and so on."""
         for turn in range(1, max(map(len, self._values.values()), default=1) + 1):
@@ -91,8 +102,9 @@ class Recipes:
             yield self._recipe(self._mix(), sizes, flavor)
 
     def rich(self) -> Iterator[Recipe]:
-        """For checks that can afford few cases: the ones with the most attributes set first."""
-        yield from self.together()
+        """For checks that can afford few cases: all attributes set, none set, then the rest."""
+        first, *others = self.together()
+        yield from (first, self.default(), *others)
         yield from self.each_value()
 
     def each_size(self, size: int) -> Iterator[Recipe]:

@@ -41,13 +41,21 @@ Indices = Annotated[
 
 _Scalar = Annotated[TensorLike, Shape("")]
 Rate = Annotated[_Scalar, Sampled(0.2, 0.6), "The learning rate."]
-Decay = Annotated[_Scalar, Sampled(0.5, 0.9), "The share of a slot's old value that is kept."]
+Decay = Annotated[
+    _Scalar, Sampled(0.5, 0.9, special=(0.0,)), "The share of a slot's old value that is kept."
+]
 Power = Annotated[_Scalar, Sampled(0.2, 0.7), "That beta to the power of the step, counted from 1."]
 # Far larger than in training, so that a check sees on which side of the root it is added.
 Epsilon = Annotated[_Scalar, Sampled(0.1, 0.4), "Keeps the divisor away from 0."]
-Penalty = Annotated[_Scalar, Sampled(0.05, 0.4), "The strength of this regularization."]
+Penalty = Annotated[
+    _Scalar, Sampled(0.05, 0.4, special=(0.0,)), "The strength of this regularization."
+]
 Gain = Annotated[_Scalar, Sampled(0.4, 1.3), "Shapes the gain on the gradient."]
-RatePower = Annotated[_Scalar, Sampled(-0.8, -0.3), "How the rate falls with accum, usually -0.5."]
+RatePower = Annotated[
+    _Scalar,
+    Sampled(-0.8, -0.3, special=(-0.5, 0.0)),
+    "How the rate falls with accum, usually -0.5.",
+]
 GlobalStep = Annotated[_Scalar, DType("int64"), Sampled(1, 5), "The number of this step."]
 
 

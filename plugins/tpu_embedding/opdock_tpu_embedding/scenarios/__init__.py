@@ -105,7 +105,7 @@ def _life_cycle(rng: Rng) -> list[Step]:
 
 
 def _optimizer(algorithm: str, rng: Rng) -> list[Step]:
-    """Each slot goes in by its own name, shapes two updates, and comes out again."""
+    """Each slot goes in by its own name, and comes out before and after each of two updates."""
     is_estimator = algorithm == "frequency_estimator"
     variants = _HYPERPARAMETERS.get(algorithm, [{}])
     tables = [
@@ -116,10 +116,13 @@ def _optimizer(algorithm: str, rng: Rng) -> list[Step]:
     script.configure()
     script.load_each()
     script.retrieve_all()
+    loading = script.steps[1:]
+    script.retrieve_each()
     for global_step in () if algorithm == "mdl_adagrad_light" else (7.0, 10.0):
         script.train([global_step] if is_estimator else [])
-    script.retrieve_each()
-    return script.steps
+        script.retrieve_each()
+    # As when a checkpoint is restored: a second load replaces what training made.
+    return [*script.steps, *loading]
 
 
 def _every_table_in_shards(rng: Rng) -> list[Step]:
@@ -220,10 +223,11 @@ def _pipelined(rng: Rng) -> list[Step]:
 
 
 def _marked_activations(rng: Rng) -> list[Step]:
-    variable, sliced = rng.standard_normal((2, 3, 4), np.float32)
-    inputs = {"embedding_variable": variable, "sliced_activations": sliced}
-    attrs = {"table_id": 1, "lookup_id": 2}
-    return [Step("TPUEmbeddingActivations", attrs, inputs, {"output": sliced})]
+    attrs, steps = {"table_id": 1, "lookup_id": 2}, []
+    for variable, sliced in rng.standard_normal((2, 2, 3, 4), np.float32):
+        inputs = {"embedding_variable": variable, "sliced_activations": sliced}
+        steps.append(Step("TPUEmbeddingActivations", attrs, inputs, {"output": sliced}))
+    return steps
 
 
 def _scenario(
