@@ -1,0 +1,74 @@
+"""The kit can fail, and does not without cause: examples/wrong_kernels under the quick profile.
+
+OPDOCK_TEST_SEEDS=20 runs it for that many seeds in place of one.
+"""
+
+import importlib
+import os
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import opdock
+from opdock_conformance import conform
+from opdock_conformance.expectations import ExpectedFile
+from opdock_conformance.options import Options
+from opdock_conformance.results import FAMILIES
+from opdock_conformance.runner import Run
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "wrong_kernels"
+SEEDS = range(int(os.environ.get("OPDOCK_TEST_SEEDS", "1")))
+PLUGINS = ("lstm", "optimizers", "cudnn", "tpu_embedding")
+
+
+@pytest.fixture(scope="module")
+def example():
+    """Its plugins by their entry points' names. Workers get this process's sys.path."""
+    project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLE)
+        entries = project["entry-points"]["opdock.v1"].items()
+        yield {name: importlib.import_module(module) for name, module in entries}
+
+
+def test_there_are_faults_for_every_family_of_ops_and_of_checks(example):
+    faults, registry = example["wrong"].faults(), opdock.default_registry()
+    assert len({fault.kernel.name for fault in faults}) == len(faults) >= 40
+    assert {registry.owner(fault.kernel.op_name).name for fault in faults} == {*PLUGINS}
+    assert {fault.check.partition(".")[0] for fault in faults} == {*FAMILIES}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_each_wrong_kernel_fails_its_check_for_its_reason(example, seed, tmp_path):
+    faults = {(fault.kernel.name, fault.check): fault for fault in example["wrong"].faults()}
+    options = Options(plugins=(example["wrong"].__name__,), seed=seed)
+    # A failure that is expected is not shrunk, which would take most of the time.
+    path = tmp_path / "all.toml"
+    path.write_text('[[expected]]\nop = "*"\nkernel = "*"\ncheck = "*"\nreason = "Wrong."\n')
+    plugins = [*opdock.installed_plugins(), example["wrong"]]
+    with Run(options, plugins, jobs=1, expected=ExpectedFile(path)) as run:
+        assert run.problems() == []
+        tasks = [task for task in run.plan.tasks if (task.kernel, task.check) in faults]
+        results = {(result.kernel, result.check): result for result in run.results(tasks)}
+
+    assert results.keys() == faults.keys()
+    escaped = [
+        f"{result.id}: {result.status}: {result.message}"
+        for key, result in results.items()
+        if result.status != "failed" or not re.match(faults[key].says, result.message, re.DOTALL)
+    ]
+    assert not escaped, "\n".join(escaped)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_right_kernels_raise_no_false_alarm(example, seed):
+    right = example["right"]
+    report = conform(plugin=right.__name__, extra_plugins=[right], seed=seed, jobs=1)
+    assert report.ok, "\n".join(
+        [*report.problems, *(f"{r.id}: {r.message}" for r in report.failures)]
+    )
+    passed = [result for result in report.results if result.status == "passed"]
+    assert {result.op for result in passed} == {kernel.op_name for kernel in right.opdock_kernels()}
+    assert {result.family for result in passed} == {*FAMILIES}

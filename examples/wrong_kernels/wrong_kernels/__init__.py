@@ -1,0 +1,1 @@
+"""Kernels with one deliberate fault each. The kit must fail them all."""

@@ -1,0 +1,40 @@
+"""Declares a wrong kernel, with the check that must catch it and what that check must say."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from opdock import Kernel
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Fault:
+    kernel: Kernel
+    check: str
+    says: str
+    """A regular expression for the message's start, so that no accident counts as a catch."""
+
+
+@dataclass
+class Family:
+    """As a decorator, it makes a function the kernel of its own name."""
+
+    faults: list[Fault] = field(default_factory=list)
+
+    def __call__(
+        self, op: str, check: str, says: str, *, dtype: str = "float32", xla: bool = False
+    ) -> Callable[[Function], Function]:
+        def declare(fn: Function) -> Function:
+            dtypes = None if "TPU" in op else (dtype,)  # The TPU ops have no T.
+            kernel = Kernel(op, fn, name=fn.__name__, dtypes=dtypes, xla=xla)
+            self.faults.append(Fault(kernel, check, says))
+            return fn
+
+        return declare
+
+
+def differs(tensors: str, when: str = "") -> str:
+    """The message that an element of one of these tensors is not the expected number."""
+    return rf"{when}({tensors})(\[\d+\])?( from \w+)?( at \[.*\])? is \S+, expected \S+: error"
