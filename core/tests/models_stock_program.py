@@ -44,6 +44,12 @@ def run_graph(path, fetches, feeds=None):
         return session.run(fetches, feeds)
 
 
+def run_graph_on_each(path, fetches, many_feeds):
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(read_graph(path), name="")
+        return [session.run(fetches, feeds) for feeds in many_feeds]
+
+
 def differentiate_graph(path, y, x, feeds):
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(read_graph(path), name="")
@@ -88,16 +94,13 @@ def fine_tune(path, x):
     return y.numpy(), [np.array(g) for g in tape.gradient(y, signature.variables)]
 
 
-def call_functions(path, calls):
-    """Call a SavedModel's library functions, each with one tensor and then some variables."""
-    with tf.Graph().as_default(), v1.Session() as session:
-        library = v1.saved_model.load(session, ["serve"], str(path)).graph_def.library
+def call_functions(serialized_graph, calls):
+    """Call a graph's library functions, each with one tensor and then some variables."""
     config = v1.ConfigProto()
     # Or Grappler would call the plain twin in place of the one that was asked for.
     config.graph_options.rewrite_options.implementation_selector = "OFF"
-    graph_def = v1.GraphDef(library=library, versions={"producer": v1.GRAPH_DEF_VERSION})
     with tf.Graph().as_default(), v1.Session(config=config) as session:
-        tf.import_graph_def(graph_def)
+        tf.import_graph_def(v1.GraphDef.FromString(serialized_graph))
         results = [
             tf.raw_ops.StatefulPartitionedCall(
                 args=[x, *(tf.Variable(value).handle for value in variables)],

@@ -121,8 +121,9 @@ def test_nodes_in_branches_and_loops(tmp_path, stock, request, style):
         tf.identity(tf.gradients(total, params)[0], "gradient")
     v1.enable_control_flow_v2()
     target, _ = port_graph(graph, tmp_path)
-    for taken in (True, False):
-        results = stock("run_graph", target, ["total:0", "gradient:0"], {"taken:0": taken})
+    feeds = [{"taken:0": taken} for taken in (False, True)]
+    runs = stock("run_graph_on_each", target, ["total:0", "gradient:0"], feeds)
+    for taken, results in zip((False, True), runs, strict=True):
         for result, value in zip(results, expected(), strict=True):
             close(result, 3 * taken * value)
 

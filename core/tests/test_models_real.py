@@ -59,8 +59,8 @@ def test_calamari_initialises_trains_saves_and_restores(models, tmp_path, stock)
     feeds = {name if ":" in name else f"{name}:0": value for name, value in feeds.items()}
     buffer = "cnn_lstm/cudnn_lstm/opaque_kernel"
     look = ("run", [f"{loss.name}:0", f"{buffer}:0", f"{buffer}/Adam:0"], feeds)
-    # The graph clips its gradients to a moving average of their norm, which starts at zero.
-    train = [("run", name, feeds) for name in ("ExponentialMovingAverage", "train_op")]
+    # Twice, since the graph clips gradients to a moving average of their norm that starts at zero.
+    train = [("run", "train_op", feeds)] * 2
     prefix = tmp_path / "trained"
     steps = [("init",), look, *train, look, ("save", prefix), ("init",), ("restore", prefix), look]
     _, fresh, _, _, trained, _, _, _, restored = stock("run_meta_graph", target, steps)
@@ -97,6 +97,18 @@ def test_dtln_gives_the_same_outputs_after_all(models, ported_dtln, stock):
     assert not opdock.inspect(ported_dtln).nodes
 
 
+def graph_of(functions, names):
+    """With these functions and all that they call. The whole library is slow to load."""
+    names = list(names)
+    for name in names:
+        callees = (f.name for n in functions[name].node_def for f in graphs.function_references(n))
+        names += sorted(set(callees) - set(names))
+    library = {"function": [functions[name] for name in names]}
+    return tf.compat.v1.GraphDef(
+        library=library, versions={"producer": tf.version.GRAPH_DEF_VERSION}
+    )
+
+
 def test_dtlns_gpu_twins_equal_their_plain_twins(ported_dtln, stock):
     functions = graphs.functions_of(files.read(ported_dtln).meta_graphs[0].graph_def)
     twins, rng = {}, np.random.default_rng(0)
@@ -117,7 +129,8 @@ def test_dtlns_gpu_twins_equal_their_plain_twins(ported_dtln, stock):
         variables = [*rng.normal(size=(2, 1, 128)).astype("f"), *map(checkpoint.get_tensor, keys)]
         x = rng.normal(size=(1, 5 if steps < 0 else steps, features)).astype("f")
         calls += [(name, x, variables) for name in pair]
-    results = stock("call_functions", ported_dtln, calls)
+    graph_def = graph_of(functions, [name for name, *_ in calls])
+    results = stock("call_functions", graph_def.SerializeToString(), calls)
     for (*on_gpu, gpu_mark), (*plain, plain_mark) in zip(results[::2], results[1::2], strict=True):
         assert (gpu_mark, plain_mark) == (2, 1)  # Keras' own word on which twin ran.
         for got, wanted in zip(on_gpu, plain, strict=True):

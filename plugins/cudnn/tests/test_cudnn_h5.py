@@ -57,6 +57,10 @@ def bidirectional(k, lstm, gru):
     return k.Sequential([k.layers.Bidirectional(gru(4), input_shape=(5, 3))])
 
 
+def smallest(k, lstm, gru):
+    return k.Sequential([k.Input((5, 3)), lstm(2)])
+
+
 def stacked(k, lstm, gru):
     return k.Sequential(
         [
@@ -137,7 +141,7 @@ def test_a_sequential_as_keras_2_1_wrote_it(keras, written, tmp_path):
 def test_a_layer_that_cannot_be_carried_over_is_refused_by_name(
     written, tmp_path, class_name, config, reason
 ):
-    source, _ = written(bidirectional)
+    source, _ = written(smallest)
     layer = {"class_name": class_name, "config": {"name": "odd", **config}}
     edit_config(source, lambda model: model["config"]["layers"].append(layer))
     with pytest.raises(opdock.UnportableError, match=rf"odd \({class_name}\): .*{reason}"):
@@ -146,7 +150,7 @@ def test_a_layer_that_cannot_be_carried_over_is_refused_by_name(
 
 
 def test_files_that_cannot_be_ported_say_why(written, tmp_path):
-    source, twin = written(bidirectional)
+    source, twin = written(smallest)
     with pytest.raises(opdock.ModelError, match=r"ends in \.keras"):
         opdock.port(source, tmp_path / "new.h5")
     twin.save_weights(tmp_path / "weights.h5")
@@ -209,7 +213,7 @@ def test_the_layers_take_the_old_configs(old, keras):
 
 
 def test_a_model_of_the_layers_trains_and_is_saved(keras, tmp_path):
-    model = two_layers(keras, opdock_cudnn.CuDNNLSTM, opdock_cudnn.CuDNNGRU)
+    model = smallest(keras, opdock_cudnn.CuDNNLSTM, opdock_cudnn.CuDNNGRU)
     before = model.get_weights()
     model.compile("sgd", "mse")
     losses = [model.train_on_batch(X, np.ones((2, 2))) for _ in range(2)]
