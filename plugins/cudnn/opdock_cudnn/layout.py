@@ -51,16 +51,10 @@ class Layout:
         for name, literal in choices.items():
             allowed = get_args(literal)
             self._require(name, getattr(self, name) in allowed, f"one of {', '.join(allowed)}")
-        for name, least in {
-            "num_layers": 1,
-            "num_units": 1,
-            "input_size": 1,
-            "num_proj": 0,
-        }.items():
-            size = getattr(self, name)
-            self._require(
-                name, isinstance(size, int | np.integer) and size >= least, f"an int from {least}"
-            )
+        for name in ("num_layers", "num_units", "input_size", "num_proj"):
+            size, least = getattr(self, name), 0 if name == "num_proj" else 1
+            fits = isinstance(size, int | np.integer) and int(size) >= least
+            self._require(name, fits, f"an int from {least}")
         units = f"num_units = {self.num_units}"
         self._require("num_proj", self._geometry.num_proj <= self.num_units, f"at most {units}")
         if self.input_mode == "skip_input":
