@@ -30,7 +30,8 @@ def rows() -> Iterator[Row]:
         work = f"Bridged CudnnRNNV3 at {STEPS, BATCH, FEATURES, UNITS}, {mode}"
         return compare(work, seconds["bridged"], "the builder's call", seconds["built"], target=1.2)
 
-    calls = tf.raw_ops.CudnnRNNV3, CudnnRNNV3().call
+    # `tf.function` would pass a raw op its arguments by position, which it refuses.
+    calls = (lambda **given: tf.raw_ops.CudnnRNNV3(**given)), CudnnRNNV3().call
     yield row("eagerly", *calls)
     yield row("in a tf.function", *(tf.function(call, autograph=False) for call in calls))
 

@@ -136,7 +136,7 @@ class Context:
             if elements.dtype.itemsize != _STRING_BYTES:
                 return elements.copy()
             strings = np.empty(elements.shape, object)
-            strings.flat = [_string_at(address) for address in _addresses(elements)]
+            strings.flat[:] = [_string_at(address) for address in _addresses(elements)]
             return strings
 
     def set_output(self, index: int, dtype: tf.DType, value: Array) -> None:
@@ -243,7 +243,8 @@ def _elements(tensor: Any) -> Iterator[Array]:
         kind = f"V{_STRING_BYTES}" if dtype == tf.string else dtype.as_numpy_dtype
         shape = [api.TF_Dim(tensor, axis) for axis in range(api.TF_NumDims(tensor))]
         address = api.TF_TensorData(tensor)
-        yield np.ndarray(shape, kind, _Memory.from_address(address) if address else None)
+        memory: Any = _Memory.from_address(address) if address else None
+        yield np.ndarray(shape, kind, memory)
     finally:
         api.TF_DeleteTensor(tensor)
 

@@ -50,7 +50,7 @@ def edges(op: str, args: Iterable[Arg], attrs: Mapping[str, Any]) -> Iterator[Ed
     for arg in args:
         dtype = "resource" if arg.resource else attrs.get(arg.dtype, arg.dtype)
         count = attrs[arg.count.name] if arg.count else 1
-        if dtype is ... or not isinstance(count, int | tuple):
+        if dtype is ... or count is ... or count is None:
             raise SchemaError(f"{op}: the node lacks the attribute that describes {arg.name}")
         dtypes = dtype if arg.is_mixed_list else [dtype] * count
         yield from (Edge(arg, position, each) for position, each in enumerate(dtypes))
