@@ -16,6 +16,10 @@ Upstream = Mapping[str, Any] | None
 """By an output's label, the gradient that reaches it."""
 
 
+class CallsPython(Exception):
+    """The graph has a callback, which a SavedModel does not keep."""
+
+
 class Feed:
     """A call's inputs as new tensors and variables, by label."""
 
@@ -141,6 +145,10 @@ def saved_model(
     feed = Feed(builder, inputs, device)
     root = tf.Module()
     root.slots, root.run = list(feed.variables.values()), feed.function("ranks")
+    graph = root.run.get_concrete_function().graph.as_graph_def()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    if any("PyFunc" in node.op for node in nodes):
+        raise CallsPython
     with tempfile.TemporaryDirectory() as folder:
         tf.saved_model.save(root, folder, signatures={})
         with tf.device(device):

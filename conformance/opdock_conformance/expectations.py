@@ -67,6 +67,8 @@ class ExpectedFile:
             if _is_stale(entry, plan) or any(not _fails(result) for result in own):
                 reasons |= {result.id: entry.reason for result in own}
                 del self.entries[index], self._document["expected"][index]
+        if not self.entries:  # `expected = []` would clash with a later `[[expected]]`.
+            self._document.pop("expected", None)
         covered = Expectations(plan, self)
         self._document.setdefault("format", 1)
         for result in ran:

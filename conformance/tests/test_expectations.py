@@ -86,6 +86,12 @@ def test_an_update_for_one_check_leaves_its_details_green(tmp_path):
     assert applied(expectations, results) == ["passed", "passed", "xfailed", "passed"]
 
 
+def test_an_update_that_removes_every_entry_leaves_a_file_that_takes_new_ones(tmp_path):
+    file = written(tmp_path, f"format = 1\n{ENTRY}")
+    file.update(outcomes(*["passed"] * 4), PLAN)
+    assert len(written(tmp_path, file.path.read_text() + ENTRY).entries) == 1
+
+
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     clean = written(tmp_path, ENTRY).entries
     assert written(tmp_path, ENTRY.replace("\n", "\r\n"), "utf-8-sig").entries == clean

@@ -50,6 +50,10 @@ def hoards(x, factor, mode):
         hoard.append(np.ones(2**23))
     time.sleep(1000)
 
+def calls_python(x, factor, mode):
+    import tensorflow as tf
+    return tf.py_function(lambda x: x * factor, [x], x.dtype)
+
 def shouts(x, factor, mode):
     raise ValueError("</pre><script>document.title='owned'</script> [bold] \\x1b[2J\\x00")
 
@@ -63,7 +67,7 @@ def opdock_kernels():
     kernels = [opdock.Kernel(Scale, right, name="loose", dtypes=("float32",), tolerances=loose)]
     return kernels + [
         opdock.Kernel(Scale, fn, name=fn.__name__, dtypes=("float32",), backends=("cpu", "tpu"))
-        for fn in (right, wide_rows, segfaults, hangs, hoards, shouts)
+        for fn in (right, wide_rows, segfaults, hangs, hoards, shouts, calls_python)
     ]
 """
 
@@ -106,7 +110,7 @@ def results(finished, folder):
 
 def test_a_dead_worker_costs_one_result_and_the_run_goes_on(results):
     assert {kernel: result.status for kernel, result in results.items()} == {
-        **dict.fromkeys(["loose", "right"], "passed"),
+        **dict.fromkeys(["loose", "right", "calls_python"], "passed"),
         **dict.fromkeys(["wide_rows", "shouts"], "failed"),
         **dict.fromkeys(["segfaults", "hangs", "hoards"], "crashed"),
     }
@@ -163,6 +167,12 @@ def test_pytest_collects_each_check_as_a_test(environment, tmp_path):
     assert "PASSED opdock::Scale/right/cpu/float32/values" in done.stdout
     assert "FAILED opdock::Scale/wide_rows/cpu/float32/values" in done.stdout
     assert "gradients" not in done.stdout and done.returncode == 1
+
+
+def test_a_saved_model_that_only_this_process_could_run_is_no_pass(environment):
+    kernels = ("--kernel", "calls_python", "--kernel", "right", "--device", "cpu")
+    done = run(command(*kernels, "--check", "modes.saved_model", "-j", 1), env=environment)
+    assert "1 passed, 0 failed, 1 skipped" in done.stdout and "calls Python" in done.stdout
 
 
 def test_ctrl_c_leaves_no_process_behind(environment):

@@ -7,7 +7,7 @@ import numpy as np
 
 from opdock_conformance import execution
 from opdock_conformance.checks import gradients, values
-from opdock_conformance.checks.probe import Probe, rich
+from opdock_conformance.checks.probe import Probe, Skip, rich
 from opdock_conformance.compare import Observation, compare_all
 from opdock_conformance.oracle import Oracle
 from opdock_conformance.sampling.cases import Case, redraw
@@ -32,7 +32,10 @@ def probes(subject: Subject) -> Iterator[Probe]:
 def _in_mode(subject: Subject, case: Case, mode: Mode) -> None:
     builder = subject.builder(case.attrs)
     run = functools.partial(mode, builder, case.inputs, subject.device)
-    _agree(subject, case, run, with_gradients=subject.is_full)
+    try:
+        _agree(subject, case, run, with_gradients=subject.is_full)
+    except execution.CallsPython:  # Loaded in this process it would pass, and prove nothing.
+        raise Skip("the kernel calls Python, so no other process can run its SavedModel") from None
 
 
 def _function(subject: Subject, case: Case) -> None:
