@@ -303,7 +303,7 @@ def descend(variable, size=2):
 def case_variables_are_updated():
     variable = tf.Variable([1, 2], dtype=tf.float16)
     if not capi.reaches_variables():
-        with pytest.raises(tf.errors.NotFoundError):
+        with pytest.raises(tf.errors.OpError, match="No OpKernel"):
             descend(variable)
         return
     earlier = variable.read_value()
