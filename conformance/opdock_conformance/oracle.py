@@ -30,12 +30,8 @@ class Oracle:
     @functools.cached_property
     def expected(self) -> Observation:
         results = self.evaluate({})
-        if (
-            self._case.recipe.flavor == "zeros"
-        ):  # What a division by 0 gives is the kernel's choice.
-            return {
-                k: np.ma.masked_invalid(a) if is_inexact(a.dtype) else a for k, a in results.items()
-            }
+        if self._case.recipe.flavor == "zeros":
+            return {label: _where_finite(array) for label, array in results.items()}
         return results
 
     def evaluate(self, replaced: Mapping[str, Array]) -> Observation:
@@ -86,3 +82,11 @@ class Oracle:
     @functools.cached_property
     def _nearby(self) -> list[Observation]:
         return [self.evaluate(self.nudged(trial)) for trial in range(NUDGES)]
+
+
+def _where_finite(array: Array) -> Array:
+    """What a division by 0 gives is the kernel's choice."""
+    if not is_inexact(array.dtype):
+        return array
+    data = np.ma.getdata(array)
+    return np.ma.masked_array(data, np.ma.getmaskarray(array) | ~np.isfinite(data))

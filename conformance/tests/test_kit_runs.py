@@ -5,8 +5,10 @@ import signal
 import subprocess
 import sys
 import time
+from typing import Annotated
 from xml.etree import ElementTree
 
+import numpy as np
 import psutil
 import pytest
 
@@ -238,3 +240,24 @@ def test_a_closure_is_judged_with_no_packaging_and_one_seed_gives_one_result():
     first = failures()
     assert first.keys() == {"values", "values.repeat", "gradients.h"}
     assert first == failures()
+
+
+def test_a_kernel_may_guard_a_division_by_an_exact_zero():
+    class Reciprocal(opdock.Op):
+        class Inputs(opdock.Tensors):
+            x: Annotated[opdock.Tensor, opdock.Shape("size")]
+
+        class Outputs(opdock.Tensors):
+            y: Annotated[opdock.Tensor, opdock.Shape("size")]
+            spare: Annotated[opdock.Tensor, opdock.Shape("")]
+
+        call = opdock.Call(Inputs, Outputs)
+
+    def guarded(x):
+        import tensorflow as tf
+
+        return tf.math.reciprocal_no_nan(x), tf.zeros([])
+
+    spec = opdock.OpSpec(Reciprocal, reference=lambda x: (1 / x, np.ma.masked_array(0.0, True)))
+    kernel = opdock.Kernel(Reciprocal, guarded, name="mine", dtypes=("float32",))
+    assert check_kernel(kernel, spec, check="value?", jobs=1).summary() == "1 passed, 0 failed"
