@@ -65,7 +65,7 @@ class _Run:
         self.time_major = call.get("time_major", True)
         self.directions = 2 if call["direction"] == "bidirectional" else 1
         x, h, c = self._time_major(call["input"], call["input_h"], call["input_c"])
-        self.lengths = np.asarray(call.get("sequence_lengths", [len(x)] * x.shape[1]))
+        self.lengths = np.asarray(call.get("sequence_lengths", [len(x)] * x.shape[1]), int)
         layers = len(h) // self.directions
         if call["dropout"] and layers > 1:
             raise ValueError("a call in which dropout acts has no reference")
