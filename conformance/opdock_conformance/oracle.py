@@ -30,7 +30,7 @@ class Oracle:
     @functools.cached_property
     def expected(self) -> Observation:
         results = self.evaluate({})
-        if self._case.recipe.flavor == "zeros":
+        if self._case.recipe.flavor in ("zeros", "zero_state"):
             return {label: _where_finite(array) for label, array in results.items()}
         return results
 

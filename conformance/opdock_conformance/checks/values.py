@@ -38,6 +38,8 @@ def _recipes(subject: Subject, recipes: Recipes) -> Iterator[Recipe]:
         yield from recipes.each_special()
         yield recipes.default("zeros")
         yield from recipes.random(1, flavor="zeros")
+        if subject.schema.changed_inputs:
+            yield recipes.default("zero_state")
     if subject.is_full:
         yield from recipes.random(30, largest=9)
         # In half precision long sums and large squares overflow, whatever the kernel.

@@ -112,11 +112,13 @@ class Draft:
         if arg.within:
             return self._bounded(shape, arg.within.low(sizes), arg.within.high(sizes)).astype(dtype)
         if arg.sampled:
-            return self._uniform(shape, dtype, arg.sampled.low, arg.sampled.high)
+            return self._uniform(
+                shape, dtype, arg.sampled.low, arg.sampled.high, bool(arg.resource)
+            )
         if not is_inexact(dtype):
             return self._uniform(shape, dtype, 0, 5)
         scale = _SATURATION if self._flavor == "saturating" else 1
-        return self._uniform(shape, dtype, scale * _LOW, scale * _HIGH)
+        return self._uniform(shape, dtype, scale * _LOW, scale * _HIGH, bool(arg.resource))
 
     def _shape(self, arg: Arg, sizes: Mapping[str, int]) -> tuple[int, ...]:
         signature = arg.signature(self.attrs)
@@ -139,7 +141,9 @@ class Draft:
             values.flat[1] = high
         return values
 
-    def _uniform(self, shape: Sequence[int], dtype: str, low: float, high: float) -> Array:
+    def _uniform(
+        self, shape: Sequence[int], dtype: str, low: float, high: float, is_state: bool = False
+    ) -> Array:
         if min(shape, default=0) < 0:
             raise SchemaError(f"{self.op}: an input would have the shape {shape}")
         if dtype == "string":
@@ -151,7 +155,8 @@ class Draft:
         values: Any = self.rng.uniform(low, high, tuple(shape))
         if np.dtype(dtype).kind == "c":
             values = values + 0.1j * (high - low) * self.rng.uniform(-1, 1, tuple(shape))
-        if self._flavor == "zeros" and low < 0 < high and shape and min(shape) > 0:
+        has_zeros = self._flavor == ("zero_state" if is_state else "zeros")
+        if has_zeros and low < 0 < high and shape and min(shape) > 0:
             values[self.rng.random(tuple(shape)) < _SHARE_OF_ZEROS] = 0
             values[self.rng.integers(shape[0])] = 0
         return np.asarray(values).astype(dtype)

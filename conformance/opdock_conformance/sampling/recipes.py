@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from opdock import Attr, Schema
 from opdock_conformance.subject import Subject
 
-Flavor = Literal["regular", "lowest", "highest", "saturating", "zeros"]
+Flavor = Literal["regular", "lowest", "highest", "saturating", "zeros", "zero_state"]
 
 _LARGE = (17, 33, 67, 130, 257)
 _MAX_RANK = 3
@@ -23,7 +23,8 @@ class Recipe:
     flavor: Flavor = "regular"
     """`lowest` and `highest` put bounded integers at that end of their range.
 
-    `zeros` clears a slice and some elements of each array whose range has 0 inside.
+    `zeros` clears a slice and some elements of each tensor whose range has 0 inside.
+    `zero_state` does so for the variables. Both at once could hide each other's effect.
     """
     script: str | None = None
     """The scenario or plugin's check that makes its own inputs from the seed."""

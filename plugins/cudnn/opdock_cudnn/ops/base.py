@@ -71,6 +71,9 @@ class _Model(Op, sizes=_directions):
 
 
 class _Projecting(_Model):
+    # A sample may have just 2 units, and then only 1 projects.
     num_proj: Attr[NumProj] = Attr(
-        0, "The width to which an LSTM projects h; 0 is none. Other cells ignore it.", samples=(2,)
+        0,
+        "The width to which an LSTM projects h; 0 is none. Other cells ignore it.",
+        samples=(1, 2),
     )
