@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 
-import ml_dtypes
 import numpy as np
 
 from opdock import Array, Tolerance
@@ -35,6 +34,8 @@ def is_inexact(dtype: object) -> bool:
 
 
 def epsilon(dtype: object) -> float:
+    import ml_dtypes  # Deferred: it takes a second, which every command would pay.
+
     return float(ml_dtypes.finfo(np.dtype(str(dtype))).eps)  # type: ignore[no-untyped-call]
 
 

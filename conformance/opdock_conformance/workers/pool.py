@@ -55,7 +55,9 @@ class Pool:
         """Evidence for each task, in the order in which they end."""
         # One kernel's tasks of one family share traces and differences, so one worker takes them.
         groups = itertools.groupby(tasks, key=lambda t: (t.op, t.kernel, t.dtype, t.family))
-        waiting = collections.deque(list(group) for _, group in groups)
+        # The modes take longest, and at the end they would keep one worker busy alone.
+        longest_first = sorted((list(g) for _, g in groups), key=lambda g: g[0].family != "modes")
+        waiting = collections.deque(longest_first)
 
         def advance(seat: _Seat) -> None:
             if not seat.tasks and waiting:
