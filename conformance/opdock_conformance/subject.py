@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opdock import Kernel, Op, OpSpec, Registry, Schema, Tolerance
-from opdock_conformance.compare import EXACT, TOLERANCES
+from opdock_conformance.compare import EXACT, TOLERANCES, epsilon, is_inexact
 from opdock_conformance.options import Options
 
 
@@ -40,6 +40,11 @@ class Subject:
     def is_thorough(self) -> bool:
         """The quick profile spends most of its cases on one dtype."""
         return self.is_full or self.dtype == dtypes_of(self.kernel, self.schema)[0]
+
+    @property
+    def takes_extremes(self) -> bool:
+        """In half precision long sums and large squares overflow, whatever the kernel."""
+        return self.is_full and (not is_inexact(self.dtype) or epsilon(self.dtype) < 1e-4)
 
     def builder(self, attrs: Mapping[str, Any], op: str | None = None) -> Op:
         """For another op, its kernel of the same name is used if it has one."""

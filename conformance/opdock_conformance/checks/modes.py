@@ -27,6 +27,8 @@ def probes(subject: Subject) -> Iterator[Probe]:
         if name != "xla" or subject.kernel.xla:
             run = functools.partial(_in_mode, mode=mode)
             yield Probe(f"modes.{name}", run, functools.partial(rich, start=start), traces=True)
+    if subject.takes_extremes:
+        yield Probe("modes.large", _of_known_sizes, lambda _, recipes: recipes.large([33]))
 
 
 def _in_mode(subject: Subject, case: Case, mode: Mode) -> None:
@@ -52,6 +54,13 @@ def _function(subject: Subject, case: Case) -> None:
             _agree(
                 subject, other, functools.partial(other_feed.observe, function), with_gradients=True
             )
+
+
+def _of_known_sizes(subject: Subject, case: Case) -> None:
+    """A kernel may choose another way to run when a graph tells it that a size is large."""
+    feed = execution.Feed(subject.builder(case.attrs), case.inputs, subject.device)
+    run = functools.partial(feed.observe, feed.function("sizes"))
+    _agree(subject, case, run, with_gradients=True)
 
 
 def _agree(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from opdock import Tolerance
 from opdock_conformance import execution
 from opdock_conformance.checks.probe import Probe, few
-from opdock_conformance.compare import Failure, Observation, compare_all, epsilon, is_inexact
+from opdock_conformance.compare import Failure, Observation, compare_all
 from opdock_conformance.oracle import Oracle
 from opdock_conformance.sampling.cases import Case, redraw
 from opdock_conformance.sampling.recipes import Recipe, Recipes
@@ -42,10 +42,9 @@ def _recipes(subject: Subject, recipes: Recipes) -> Iterator[Recipe]:
             yield recipes.default("zero_state")
     if subject.is_full:
         yield from recipes.random(30, largest=9)
-        # In half precision long sums and large squares overflow, whatever the kernel.
-        if not is_inexact(subject.dtype) or epsilon(subject.dtype) < 1e-4:
-            yield from recipes.large()
-            yield from recipes.random(6, flavor="saturating")
+    if subject.takes_extremes:
+        yield from recipes.large()
+        yield from recipes.random(6, flavor="saturating")
 
 
 def _values(subject: Subject, case: Case) -> None:
