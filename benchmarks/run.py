@@ -78,7 +78,8 @@ def _plot(rows: list[Row]) -> None:
         label="median and quartiles",
     )
     axes.scatter([row.target for row in rows], places, 160, "black", marker="|", label="target")
-    axes.set_yticks(places, [f"{row.work}\nagainst {row.peer}" for row in rows], fontsize=8)
+    labels = [f"{row.work.strip('*')}\nagainst {row.peer}" for row in rows]
+    axes.set_yticks(places, labels, fontsize=8)
     axes.set(xscale="log", xlabel="our time / the peer's time (lower is better)")
     ticks = [0.125, 0.25, 0.5, 1, 2, 4]
     axes.set_xticks(ticks, map(str, ticks))
