@@ -17,6 +17,8 @@ from opdock_conformance.options import Options
 from opdock_conformance.results import UsageError
 
 LOG_TAIL = 1200
+# With the collector off, TensorFlow's import is a fifth quicker. The server turns it on again.
+_START = f"import gc; gc.disable(); from {__package__}.server import main; main()"
 _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "2",
     # New memory is filled with junk, so that an output which is never written always shows.
@@ -34,7 +36,7 @@ class ForkServer:
         with theirs:
             # In a session of its own, so that Ctrl-C reaches the parent alone.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.server", str(theirs.fileno())],
+                [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

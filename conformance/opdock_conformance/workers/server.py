@@ -61,8 +61,9 @@ def _answer(parent: Connection) -> None:
             parent.send(error)
 
 
-if __name__ == "__main__":
+def main() -> NoReturn:
     # Tracing makes many objects, and each full collection would walk all of TensorFlow's too.
     gc.freeze()
     gc.set_threshold(50_000)
+    gc.enable()
     serve(socket.socket(fileno=int(sys.argv[1])))
