@@ -49,6 +49,13 @@ def differentiable_outputs(subject: Subject) -> list[Arg]:
     return [arg for arg in subject.schema.output_args.values() if is_real(arg)]
 
 
+def upstream_of_all(subject: Subject, case: Case, expected: Observation) -> Observation:
+    """A random gradient for every differentiable output."""
+    names = {arg.name for arg in differentiable_outputs(subject)}
+    labels = [label for label in expected if label.partition("[")[0] in names]
+    return execution.upstream_for(expected, labels, subject.dtype, case.rng(1))
+
+
 def gradient_tolerance(subject: Subject, dtype: str) -> Tolerance:
     scaled = (BACKWARD_FACTOR * bound for bound in subject.tolerance(dtype))
     return Tolerance(*map(max, scaled, FLOOR))

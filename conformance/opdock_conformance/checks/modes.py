@@ -70,9 +70,7 @@ def _agree(
     with_gradients: bool,
 ) -> None:
     oracle = Oracle(subject, case)
-    outputs = {arg.name for arg in gradients.differentiable_outputs(subject) if with_gradients}
-    labels = [label for label in oracle.expected if label.partition("[")[0] in outputs]
-    upstream = execution.upstream_for(oracle.expected, labels, subject.dtype, case.rng(1))
+    upstream = gradients.upstream_of_all(subject, case, oracle.expected) if with_gradients else {}
     run_eagerly = functools.partial(
         execution.eager, subject.builder(case.attrs), case.inputs, subject.device
     )

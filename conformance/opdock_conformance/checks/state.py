@@ -74,10 +74,7 @@ def call_sparing_inputs(feed: execution.Feed) -> Observation:
 
 def _overlap(subject: Subject, case: Case) -> None:
     """A second call comes before the first one's outputs are used and its gradient is taken."""
-    expected = Oracle(subject, case).expected
-    names = {arg.name for arg in gradients.differentiable_outputs(subject)}
-    labels = [label for label in expected if label.partition("[")[0] in names]
-    upstream = execution.upstream_for(expected, labels, subject.dtype, case.rng(1))
+    upstream = gradients.upstream_of_all(subject, case, Oracle(subject, case).expected)
     first, second = _feed(subject, case), _feed(subject, redraw(subject, case, 1) or case)
 
     def overlapping(tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:

@@ -12,7 +12,6 @@ from wrong_kernels.faults import Family, differs
 wrong = Family()
 
 CELL, BLOCK, GRU = "LSTMBlockCell", "BlockLSTM", "GRUBlockCell"
-ANY = "i|cs|f|o|ci|co|h|r|u|c"
 
 _kept: dict[object, Any] = {}
 """What kernels wrongly keep between calls."""
