@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# ONNX Runtime reports to its maker unless this is set before it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,6 +17,17 @@ def two_cpus():
 
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
+@pytest.fixture(autouse=True)
+def soft_placement():
+    """A failure script turns it off for its whole process."""
+    import tensorflow as tf
+
+    was_on = tf.config.get_soft_device_placement()
+    yield
+    if tf.config.get_soft_device_placement() != was_on:
+        tf.config.set_soft_device_placement(was_on)
 
 
 @pytest.fixture(scope="session")

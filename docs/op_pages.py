@@ -9,7 +9,7 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 import opdock
-from opdock.describe import describe
+from opdock.registry.describe import describe
 
 PLUGINS = ("lstm", "optimizers", "cudnn", "tpu_embedding")
 SECTIONS = ("attributes", "inputs", "outputs", "kernels")

@@ -1,19 +1,16 @@
 """The kit as Python functions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import opdock
-from opdock import Kernel, OpdockError, OpSpec, Registry
+from opdock import Kernel, OpdockError, OpSpec
 from opdock_conformance.expectations import ExpectedFile
 from opdock_conformance.options import Options, Profile
 from opdock_conformance.results import Report
 from opdock_conformance.runner import Run
-from opdock_conformance.sampling.cases import Case, draw
-from opdock_conformance.sampling.recipes import Flavor, Recipe
-from opdock_conformance.subject import Subject
 
 MAX_SHOWN = 5
 
@@ -69,40 +66,6 @@ def check_kernel(kernel: Kernel, spec: OpSpec | None = None, **options: Any) -> 
     if not report.ok:
         raise ConformanceError(report)
     return report
-
-
-def reproduce(
-    *,
-    op: str,
-    kernel: str,
-    check: str,
-    dtype: str,
-    device: str,
-    seed: int,
-    profile: Profile = "quick",
-    attrs: Mapping[str, Any] | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    sizes: Mapping[str, int] | None = None,
-    flavor: Flavor = "regular",
-    scenario: str | None = None,
-    plugins: Sequence[object] | None = None,
-    filled: Mapping[str, float] | None = None,
-) -> None:
-    """Run one case in this process, where a debugger can follow. The scripts in reports call it."""
-    from opdock_conformance import devices
-    from opdock_conformance.checks import probes_for
-    from opdock_conformance.judge import find_kernel
-
-    devices.configure()
-    registry = opdock.default_registry() if plugins is None else Registry(plugins)
-    backend, device = devices.find(device, registry)
-    found = find_kernel(registry, op, kernel, backend.name, dtype)
-    subject = Subject(registry, found, dtype, device, Options(profile=profile))
-    given = Case(Recipe(seed), attrs or {}, inputs or {})
-    typed = given.with_dtypes(subject.schema)
-    recipe = Recipe(seed, typed, sizes or {}, flavor, scenario, filled or {})
-    case = draw(subject, recipe) if inputs is None else Case(recipe, given.attrs, inputs)
-    probes_for(subject)[check].run(subject, case)
 
 
 def _names(given: str | Sequence[str]) -> tuple[str, ...]:

@@ -53,8 +53,8 @@ def conform(
     **options: Any,
 ) -> None:
     """Judge kernels' shapes, values, gradients and placement. Exit 1 if one fails."""
+    from opdock.extend import check_writable, write_whole
     from opdock_conformance.expectations import ExpectedFile
-    from opdock_conformance.files import check_writable, write_whole
     from opdock_conformance.reports import junit, page, terminal
     from opdock_conformance.runner import Run
 

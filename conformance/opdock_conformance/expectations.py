@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, V
 from tomlkit.exceptions import TOMLKitError
 
 from opdock import ExpectedFailure
-from opdock_conformance.files import write_whole
+from opdock.extend import write_whole
 from opdock_conformance.results import Plan, Result, Task, UsageError
 
 MAX_FILE_BYTES = 2**20

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from opdock import Kernel, Registry, SchemaError
+from opdock_conformance.assignment import Evidence
 from opdock_conformance.checks import probes_for
 from opdock_conformance.checks.probe import Probe, Skip
 from opdock_conformance.compare import Failure
@@ -14,7 +15,6 @@ from opdock_conformance.results import Result, Task
 from opdock_conformance.sampling.cases import Case, draw
 from opdock_conformance.sampling.recipes import Recipe, Recipes
 from opdock_conformance.sampling.shrink import shrink
-from opdock_conformance.scripts import Evidence
 from opdock_conformance.subject import Subject
 
 MAX_MESSAGE = 1500

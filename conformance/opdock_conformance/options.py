@@ -8,6 +8,19 @@ from opdock_conformance.results import UsageError
 
 Profile = Literal["quick", "full"]
 
+CHECKS_VERSION = 2
+
+
+@dataclass(frozen=True)
+class DeclaredTolerance:
+    """A tolerance in place of the kit's own. The names may hold `*` and `?`."""
+
+    op: str
+    dtype: str
+    rtol: float
+    atol: float
+    reason: str = ""
+
 
 @dataclass(frozen=True)
 class Options:
@@ -24,6 +37,10 @@ class Options:
     """Seconds for one case, after which the worker counts as hung."""
     memory: float = 4.0
     """GiB that one worker may hold."""
+    dtypes: tuple[str, ...] = ()
+    checks_version: int = CHECKS_VERSION
+    tolerances: tuple[DeclaredTolerance, ...] = ()
+    """From a vendor's file. The first that matches counts."""
 
     def __post_init__(self) -> None:
         if self.profile not in ("quick", "full"):

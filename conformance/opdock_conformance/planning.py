@@ -9,7 +9,7 @@ from importlib import metadata
 import numpy as np
 import tensorflow as tf
 
-from opdock import Backend, Check, ExpectedFailure, Kernel, Registry
+from opdock import Backend, Check, Kernel, Registry
 from opdock_conformance import devices
 from opdock_conformance.checks import probes_for
 from opdock_conformance.options import Options, selects_check
@@ -33,7 +33,7 @@ def plan(registry: Registry, options: Options) -> Plan:
             raise _unknown("check", pattern, [*FAMILIES, *(task.check for task in tasks)])
     tasks = [t for t in tasks if any(selects_check(p, t.check) for p in options.checks or ["*"])]
 
-    declared = registry.collect("opdock_expected_failures", ExpectedFailure)
+    declared = registry.expected_failures()
     problems = _problems(registry)
     if not problems and not any(_can_be_judged(registry, kernel) for kernel in kernels):
         raise UsageError(_no_reference(kernels[0].op_name) if kernels else "no kernel is selected")

@@ -33,6 +33,10 @@ class Task(_Record):
     dtype: str
     check: str
     device: str | None = None
+    types: dict[str, str] = {}
+    """The type attributes besides the one that `dtype` gives."""
+    checks_version: int = 1
+    """The first version of the checks that has this id."""
 
     @property
     def family(self) -> str:
@@ -65,7 +69,12 @@ class Result(Task):
     cases: int = 0
     detail: Detail | None = None
     declared_tolerance: tuple[float, float] | None = None
-    """The (rtol, atol) that the kernel declares in place of the kit's."""
+    """The (rtol, atol) that the kernel or a vendor's file declares in place of the kit's."""
+    slack_elements: int = 0
+    """How many elements passed only through the extra tolerance for rounded inputs."""
+    unsupported: bool = False
+    """It was skipped because the device or runtime lacks this op, dtype or attribute."""
+    seconds: float = 0.0
 
     @classmethod
     def of(cls, task: Task, status: Status, message: str = "", **fields: Any) -> Self:

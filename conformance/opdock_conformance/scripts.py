@@ -2,28 +2,18 @@
 
 import base64
 import textwrap
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from opdock_conformance.assignment import Evidence
 from opdock_conformance.compare import widen
 from opdock_conformance.options import Options
-from opdock_conformance.results import Detail, Result, Worst
+from opdock_conformance.results import Detail, Result
 from opdock_conformance.sampling.cases import Case
 
 MAX_LITERAL_ELEMENTS = 5000
 """Past this, the script draws its inputs from their sizes and seed."""
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """What a worker found in one task."""
-
-    result: Result
-    case: Case | None = None
-    worst: Worst | None = None
-    exercised: set[tuple[str, str]] = field(default_factory=set)
 
 
 def with_detail(evidence: Evidence, options: Options, pickled_plugins: bytes | None) -> Result:

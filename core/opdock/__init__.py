@@ -1,31 +1,29 @@
 """A registry of TensorFlow ops. Importing it does not import TensorFlow."""
 
-from opdock import ops
-from opdock.attrs import Attr, TypeAttr
+from opdock import _pickled_paths, ops
+from opdock.authoring.xla import compiled, without_xla, xla_allowed
 from opdock.bridge import install
-from opdock.builder import Build, Call, Op
-from opdock.dtypes import FLOATS
-from opdock.errors import (
-    NoKernelError,
-    NotReadyError,
-    OpdockError,
-    PlacementError,
-    PluginError,
-    SchemaError,
-    UnknownOpError,
+from opdock.contracts.hooks import hookimpl
+from opdock.contracts.judging import (
+    Array,
+    Check,
+    Draft,
+    ExpectedFailure,
+    OpSpec,
+    Scenario,
+    Step,
+    Trial,
 )
-from opdock.hooks import hookimpl
-from opdock.inst import Input, Inst, wrap
-from opdock.kernel import NATIVE_PRIORITY, PORTABLE_PRIORITY, Backend, Kernel, Tolerance
-from opdock.models.api import inspect, port
-from opdock.models.report import Finding, ModelError, ModelReport, UnportableError
-from opdock.models.specs import ModelFormat, Repair, WrongGradient
-from opdock.plugins import installed_plugins
-from opdock.registry import Registry, default_registry
-from opdock.runtime.xla import compiled, without_xla, xla_allowed
-from opdock.schema import Arg, Schema
-from opdock.specs import Array, Check, Draft, ExpectedFailure, OpSpec, Scenario, Step, Trial
-from opdock.tensors import (
+from opdock.contracts.kernel import NATIVE_PRIORITY, PORTABLE_PRIORITY, Backend, Kernel, Tolerance
+from opdock.contracts.model_report import Finding, ModelError, ModelReport, UnportableError
+from opdock.contracts.models import ModelFormat, Repair, WrongGradient
+from opdock.declaration.attrs import Attr, TypeAttr
+from opdock.declaration.dtypes import FLOATS
+from opdock.declaration.inst import Input, Inst, wrap
+from opdock.declaration.invocation import Invocation
+from opdock.declaration.op import Build, Call, Op
+from opdock.declaration.schema import Arg, Schema
+from opdock.declaration.tensors import (
     Count,
     DType,
     Edges,
@@ -40,7 +38,19 @@ from opdock.tensors import (
     Tensors,
     Within,
 )
-from opdock.validation import Invocation
+from opdock.errors import (
+    NoKernelError,
+    NotReadyError,
+    OpdockError,
+    PlacementError,
+    PluginError,
+    SchemaError,
+    UnknownOpError,
+    UnsupportedError,
+)
+from opdock.models.api import inspect, port
+from opdock.registry.loading import installed_plugins
+from opdock.registry.registry import Registry, default_registry
 
 __all__ = [
     "FLOATS",
@@ -93,6 +103,7 @@ __all__ = [
     "TypeAttr",
     "UnknownOpError",
     "UnportableError",
+    "UnsupportedError",
     "Within",
     "WrongGradient",
     "compiled",
@@ -107,3 +118,5 @@ __all__ = [
     "wrap",
     "xla_allowed",
 ]
+
+_pickled_paths.register()

@@ -20,6 +20,10 @@ class NoKernelError(OpdockError):
     """No kernel serves this op with this backend and dtype."""
 
 
+class UnsupportedError(NoKernelError):
+    """A kernel does not support this call's dtypes, attributes or shapes. The kit skips it."""
+
+
 class PlacementError(OpdockError):
     """The requested device is absent, or the call cannot run there."""
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opdock.registry import default_registry as _default_registry
+from opdock.registry.registry import default_registry as _default_registry
 
 
 def __getattr__(name: str) -> Any:

@@ -9,8 +9,9 @@ import pytest
 import tensorflow as tf
 
 import opdock
-from opdock import Attr, Call, Kernel, Op, Shape, Tensor, TensorLike, Tensors, _tf_private
+from opdock import Attr, Call, Kernel, Op, Shape, Tensor, TensorLike, Tensors
 from opdock.models import files, graphs
+from opdock.runtime import _tf_private
 
 v1 = tf.compat.v1
 

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import opdock
-from opdock import _tf_private, ops
-from opdock.runtime import opdefs
+from opdock import ops
+from opdock.runtime import _tf_private, opdefs
 
 DECLARED = [
     op.schema for op in opdock.Registry(["lstm", "optimizers", "cudnn", "tpu_embedding"]).ops()

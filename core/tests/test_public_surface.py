@@ -12,8 +12,8 @@ from pathlib import Path
 import click
 
 import opdock
-from opdock import hooks
 from opdock.cli import command
+from opdock.contracts import hooks
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 PACKAGES = [

@@ -1,9 +1,9 @@
-"""If one of these fails, TensorFlow has moved something that `opdock._tf_private` uses."""
+"""If one of these fails, TensorFlow has moved something that `opdock.runtime._tf_private` uses."""
 
 import pytest
 import tensorflow as tf
 
-from opdock import _tf_private
+from opdock.runtime import _tf_private
 
 
 def test_the_fast_accessors_read_eager_tensors_only():

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
 from opdock import OpdockError
+from opdock_conformance.assignment import Evidence
 from opdock_conformance.options import Options
 from opdock_conformance.results import Plan, Result, Task, UsageError
 from opdock_conformance.sampling.cases import Case
-from opdock_conformance.scripts import Evidence
 from opdock_conformance.workers.process import ForkServer, Worker
 
 POLL_SECONDS = 0.1

@@ -3,7 +3,7 @@
 import threading
 
 from opdock.errors import OpdockError
-from opdock.registry import Registry, default_registry
+from opdock.registry.registry import Registry, default_registry
 
 DEFAULT_WAIT = 10.0
 

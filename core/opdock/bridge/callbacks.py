@@ -15,7 +15,7 @@ from opdock.bridge import capi, choice, failures, signals
 from opdock.bridge.node import Node
 from opdock.bridge.workers import Workers
 from opdock.errors import NotReadyError
-from opdock.registry import Registry
+from opdock.registry.registry import Registry
 
 _RETRY_SECONDS = (0.001, 0.05)
 _EXITING = "opdock: Python is exiting"

@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 from packaging.version import Version
 
+from opdock.contracts.judging import Array
 from opdock.errors import OpdockError
-from opdock.specs import Array
 
 _P = c_void_p
 _Create = CFUNCTYPE(_P, _P)

@@ -6,14 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from opdock import _tf_private
-from opdock.builder import Op
-from opdock.kernel import Kernel
-from opdock.plugins import Plugin
-from opdock.registry import Registry
+from opdock.contracts.kernel import Kernel
+from opdock.declaration.invocation import Invocation
+from opdock.declaration.op import Op
+from opdock.registry.loading import Plugin
+from opdock.registry.registry import Registry
+from opdock.registry.selection import Request, select
+from opdock.runtime import _tf_private
 from opdock.runtime.opdefs import builder_for_node
-from opdock.selection import Request, select
-from opdock.validation import Invocation
 
 _CARRIED = [
     dtype.as_datatype_enum

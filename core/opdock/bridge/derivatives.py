@@ -7,13 +7,12 @@ from typing import Any
 import tensorflow as tf
 from packaging.specifiers import SpecifierSet
 
-from opdock import _tf_private
 from opdock.bridge import choice
 from opdock.bridge.node import Node
+from opdock.contracts.judging import ExpectedFailure
 from opdock.errors import PlacementError
-from opdock.registry import Registry
-from opdock.runtime import placement
-from opdock.specs import ExpectedFailure
+from opdock.registry.registry import Registry
+from opdock.runtime import _tf_private, placement
 
 _originals: dict[str, Any] = {}
 """By op, the entry of TensorFlow's gradient registry that was replaced, or None."""

@@ -5,7 +5,7 @@ import sys
 
 import tensorflow as tf
 
-from opdock import _tf_private
+from opdock.runtime import _tf_private
 
 
 def replace_absent_gpus() -> None:

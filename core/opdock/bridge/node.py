@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from opdock import _tf_private
 from opdock.bridge import choice
 from opdock.bridge.capi import Context
-from opdock.builder import Op
+from opdock.declaration.op import Op
 from opdock.errors import PluginError
-from opdock.registry import Registry
+from opdock.registry.registry import Registry
+from opdock.runtime import _tf_private
 
 _updating = threading.RLock()
 """Held by a kernel that works on copies of variables, so that no other loses its update."""

@@ -10,7 +10,7 @@ import click
 
 from opdock.cli import lookup, models, run
 from opdock.errors import OpdockError, did_you_mean
-from opdock.registry import default_registry
+from opdock.registry.registry import default_registry
 
 
 class _Commands(click.Group):

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from opdock.describe import describe, describe_kernel
-from opdock.kernel import Kernel
-from opdock.registry import TENSORFLOW, Registry, default_registry
-from opdock.selection import Explanation
-from opdock.specs import Check, ExpectedFailure
+from opdock.contracts.judging import Check, ExpectedFailure
+from opdock.contracts.kernel import Kernel
+from opdock.registry.describe import describe, describe_kernel
+from opdock.registry.registry import TENSORFLOW, Registry, default_registry
+from opdock.registry.selection import Explanation
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 
 from opdock.cli.lookup import _json_option, _warn_of_broken
+from opdock.contracts.model_report import Finding, ModelReport, UnportableError
 from opdock.models import api
-from opdock.models.report import Finding, ModelReport, UnportableError
-from opdock.registry import default_registry
+from opdock.registry.registry import default_registry
 
 # Of these a model has dozens that differ in nothing but the name. The JSON has each.
 _COUNTED = {"absent_device", "unpinned", "uncalled"}

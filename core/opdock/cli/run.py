@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from opdock import bridge
-from opdock.plugins import ENTRY_POINT_GROUP
+from opdock.registry.loading import ENTRY_POINT_GROUP
 
 _STARTUP = Path(bridge.__file__).with_name("startup")
 

@@ -3,10 +3,10 @@
 from os import PathLike
 from pathlib import Path
 
+from opdock.contracts.model_report import ModelError, ModelReport, UnportableError
+from opdock.contracts.models import ModelFormat
 from opdock.models.destination import check_destination, staged
-from opdock.models.report import ModelError, ModelReport, UnportableError
-from opdock.models.specs import ModelFormat
-from opdock.registry import Registry, default_registry
+from opdock.registry.registry import Registry, default_registry
 
 
 def inspect(model: str | PathLike[str], *, registry: Registry | None = None) -> ModelReport:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from opdock.models.report import ModelError
+from opdock.contracts.model_report import ModelError
 
 
 def check_destination(target: Path, sources: Sequence[Path], overwrite: bool) -> None:

@@ -6,14 +6,14 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from opdock import _tf_private
+from opdock.contracts.model_report import Finding, ModelReport
+from opdock.contracts.models import WrongGradient
 from opdock.models.edges import attributes
 from opdock.models.files import SAVED_MODEL, Model
 from opdock.models.graphs import Body, bodies, functions_of, producer
 from opdock.models.machine import PYTHON_CALLS, Machine
-from opdock.models.report import Finding, ModelReport
-from opdock.models.specs import WrongGradient
-from opdock.registry import Registry
+from opdock.registry.registry import Registry
+from opdock.runtime import _tf_private
 
 _KEYS = tf.compat.v1.GraphKeys
 _VARIABLE_COLLECTIONS = (_KEYS.GLOBAL_VARIABLES, _KEYS.LOCAL_VARIABLES, _KEYS.TRAINABLE_VARIABLES)

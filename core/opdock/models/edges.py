@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from opdock._tf_private import op_def
+from opdock.declaration.schema import Arg
 from opdock.errors import SchemaError
 from opdock.models.graphs import Body, producer, split_inputs
-from opdock.registry import Registry
+from opdock.registry.registry import Registry
+from opdock.runtime._tf_private import op_def
 from opdock.runtime.opdefs import attr_value
-from opdock.schema import Arg
 
 OUTPUT_SHAPES = "_output_shapes"
 

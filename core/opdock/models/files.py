@@ -12,9 +12,9 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf import message, text_format
 
-from opdock import _tf_private
+from opdock.contracts.model_report import ModelError
 from opdock.models.graphs import damage
-from opdock.models.report import ModelError
+from opdock.runtime import _tf_private
 
 MAX_BYTES = 2**31 - 1
 """Protocol buffers' own limit."""

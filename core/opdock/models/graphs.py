@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opdock._tf_private import op_def
-from opdock.models.report import Finding
+from opdock.contracts.model_report import Finding
+from opdock.runtime._tf_private import op_def
 
 MUST_COMPILE = "_XlaMustCompile"
 CUSTOM_GRADIENT = "_gradient_op_type"

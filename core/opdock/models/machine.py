@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from opdock._tf_private import get_all_registered_kernels, op_def
 from opdock.bridge.capi import PRIORITY as BRIDGED
-from opdock.kernel import BUILT_IN_BACKENDS, Kernel
-from opdock.registry import Registry
+from opdock.contracts.kernel import BUILT_IN_BACKENDS, Kernel
+from opdock.registry.registry import Registry
+from opdock.runtime._tf_private import get_all_registered_kernels, op_def
 
 PYTHON_CALLS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 """Such a node holds only a token, which stands for a function of the process that made it."""

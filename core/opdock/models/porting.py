@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from opdock._tf_private import op_def
+from opdock.contracts.model_report import Finding, ModelReport
+from opdock.contracts.models import Repair
 from opdock.errors import OpdockError, PluginError
 from opdock.models import graphs
 from opdock.models.diagnosis import Patient
@@ -12,11 +13,10 @@ from opdock.models.edges import Shapes
 from opdock.models.files import GRAPH_DEF, Model
 from opdock.models.graphs import Body
 from opdock.models.machine import Machine
-from opdock.models.report import Finding, ModelReport
-from opdock.models.specs import Repair
 from opdock.models.splicing import Splicer
 from opdock.models.tracing import Lowering, Tracer
-from opdock.registry import Registry
+from opdock.registry.registry import Registry
+from opdock.runtime._tf_private import op_def
 
 _UNREGISTERED = (
     "no plugin has a kernel for it. Install or write one (`opdock new`), "

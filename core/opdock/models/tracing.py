@@ -7,17 +7,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from opdock import _tf_private
-from opdock.builder import Op
+from opdock.authoring.xla import without_xla
+from opdock.contracts.kernel import Kernel
+from opdock.declaration.invocation import Invocation
+from opdock.declaration.op import Op
 from opdock.errors import NoKernelError, OpdockError
-from opdock.kernel import Kernel
 from opdock.models import graphs
 from opdock.models.edges import Edge, Known, attributes, edges
 from opdock.models.machine import PYTHON_CALLS, Machine
+from opdock.registry.selection import Request, select
+from opdock.runtime import _tf_private
 from opdock.runtime.opdefs import builder_for_node
-from opdock.runtime.xla import without_xla
-from opdock.selection import Request, select
-from opdock.validation import Invocation
 
 # Each of these ties a node or function to the process that traced it, or to XLA.
 _LOCAL_ATTRS = (

@@ -3,8 +3,8 @@
 Unlike `opdock` itself, importing this package loads TensorFlow.
 """
 
+from opdock.authoring.precision import in_float32
 from opdock.recurrent._cell import Cell, Tensors
-from opdock.recurrent._precision import in_float32
 from opdock.recurrent._scan import Gradients, Scanned, scan, scan_backward
 
 __all__ = ["Cell", "Gradients", "Scanned", "Tensors", "in_float32", "scan", "scan_backward"]

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from opdock import _tf_private
 from opdock.recurrent._loops import Extent
+from opdock.runtime import _tf_private
 
 # Below this a product spends its time reading the weights, which each loop would do again.
 FEWEST_ROWS = 16

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from opdock.authoring.xla import xla_allowed
 from opdock.recurrent import _loops
 from opdock.recurrent._cell import Cell, Tensors
 from opdock.recurrent._loops import Extent, Trace, size
-from opdock.runtime.xla import xla_allowed
 
 # Up to here an eager loop takes milliseconds, where compiling it would take half a second.
 _MOST_EAGER_STEPS = 16

@@ -6,12 +6,12 @@ from typing import NamedTuple, TypeVar, cast
 
 import tensorflow as tf
 
-from opdock.autograph import unconverted
+from opdock.authoring.xla import xla_allowed
+from opdock.declaration.autograph import unconverted
 from opdock.recurrent import _launch
 from opdock.recurrent._cell import Cell, Tensors
 from opdock.recurrent._groups import Groups
 from opdock.recurrent._loops import Extent, Trace, size
-from opdock.runtime.xla import xla_allowed
 
 S = TypeVar("S")
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from opdock import _tf_private
-from opdock.attrs import TypeAttr
-from opdock.dtypes import dtype_name
+from opdock.declaration.attrs import TypeAttr
+from opdock.declaration.dtypes import dtype_name
+from opdock.declaration.invocation import Operand
+from opdock.declaration.schema import Arg, Schema
 from opdock.errors import SchemaError
-from opdock.schema import Arg, Schema
-from opdock.validation import Operand
+from opdock.runtime import _tf_private
 
 _PYTHON_DTYPES = {"b": "bool", "i": "int32", "u": "uint64", "f": "float32", "c": "complex128"}
 _REFUSALS = (TypeError, ValueError, OverflowError, tf.errors.InvalidArgumentError)

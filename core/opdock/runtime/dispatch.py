@@ -6,17 +6,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from opdock._tf_private import EagerTensor, eager_context, eager_dtype, eager_shape
-from opdock.builder import Op
+from opdock.contracts.kernel import Kernel, raw_function
+from opdock.declaration.inst import Node
+from opdock.declaration.invocation import Invocation, Operand, as_array
+from opdock.declaration.op import Op
+from opdock.declaration.schema import Schema
 from opdock.errors import OpdockError, SchemaError
-from opdock.inst import Node
-from opdock.kernel import Kernel, raw_function
-from opdock.registry import Registry, default_registry
+from opdock.registry.registry import Registry, default_registry
 from opdock.runtime import nodes, placement
+from opdock.runtime._tf_private import EagerTensor, eager_context, eager_dtype, eager_shape
 from opdock.runtime.convert import convert
 from opdock.runtime.guards import TracedInvocation
-from opdock.schema import Schema
-from opdock.validation import Invocation, Operand, as_array
 
 Plan = Callable[[Mapping[str, Any]], Any]
 

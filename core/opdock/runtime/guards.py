@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from opdock import _tf_private
+from opdock.declaration.invocation import Bounds, Invocation, Operand
+from opdock.declaration.schema import Schema
+from opdock.declaration.shapes import Signature
+from opdock.runtime import _tf_private
 from opdock.runtime.convert import variable_shape
-from opdock.schema import Schema
-from opdock.shapes import Signature
-from opdock.validation import Bounds, Invocation, Operand
 
 
 class TracedInvocation(Invocation):

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from opdock import _tf_private
-from opdock.kernel import Backend, Kernel
-from opdock.naming import free_name
+from opdock.contracts.kernel import Backend, Kernel
+from opdock.declaration.naming import free_name
+from opdock.runtime import _tf_private
 
 _ENCODERS: dict[str, Callable[[Any], Any]] = {
     "shape": tf.TensorShape,

@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from opdock import _tf_private
+from opdock.contracts.kernel import Kernel
+from opdock.declaration.inst import Node
+from opdock.declaration.invocation import Invocation
+from opdock.declaration.schema import Arg, Schema
 from opdock.errors import PluginError, SchemaError
-from opdock.inst import Node
-from opdock.kernel import Kernel
-from opdock.registry import Registry, default_registry
-from opdock.schema import Arg, Schema
-from opdock.validation import Invocation
+from opdock.registry.registry import Registry, default_registry
+from opdock.runtime import _tf_private
 
 _MARK = "_opdock"
 """On a call node: the op's name and the length of each input and output, as JSON."""

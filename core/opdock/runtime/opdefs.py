@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import tensorflow as tf
 from pydantic import BeforeValidator, Field, create_model
 
-from opdock import _tf_private
-from opdock.attrs import Attr, TypeAttr
-from opdock.builder import Call, Op
-from opdock.dtypes import dtype_name
-from opdock.naming import BUILDER_NAMES, free_name
-from opdock.tensors import Count, DType, Tensors
+from opdock.declaration.attrs import Attr, TypeAttr
+from opdock.declaration.dtypes import dtype_name
+from opdock.declaration.naming import BUILDER_NAMES, free_name
+from opdock.declaration.op import Call, Op
+from opdock.declaration.tensors import Count, DType, Tensors
+from opdock.runtime import _tf_private
 
 if TYPE_CHECKING:
-    from opdock.registry import Registry
+    from opdock.registry.registry import Registry
 
 _classes: dict[str, type[Op]] = {}
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from opdock import _tf_private
-from opdock.builder import Settings
+from opdock.contracts.kernel import Backend, Kernel
+from opdock.declaration.invocation import Invocation
+from opdock.declaration.op import Settings
 from opdock.errors import NoKernelError, PlacementError
-from opdock.kernel import Backend, Kernel
-from opdock.registry import Registry
-from opdock.selection import Request
-from opdock.validation import Invocation
+from opdock.registry.registry import Registry
+from opdock.registry.selection import Request
+from opdock.runtime import _tf_private
 
 _FIELDS = ("job", "replica", "task", "device_type", "device_index")
 

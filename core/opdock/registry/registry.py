@@ -6,9 +6,13 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from opdock.autograph import unconverted
-from opdock.builder import Op
-from opdock.dtypes import dtype_name
+from opdock.contracts.expected import ExpectedFailure
+from opdock.contracts.judging import OpSpec
+from opdock.contracts.kernel import BUILT_IN_BACKENDS, Backend, Kernel
+from opdock.declaration.autograph import unconverted
+from opdock.declaration.dtypes import dtype_name
+from opdock.declaration.invocation import Invocation
+from opdock.declaration.op import Op
 from opdock.errors import (
     NoKernelError,
     OpdockError,
@@ -17,11 +21,8 @@ from opdock.errors import (
     UnknownOpError,
     did_you_mean,
 )
-from opdock.kernel import BUILT_IN_BACKENDS, Backend, Kernel
-from opdock.plugins import Plugin, installed_plugins, load_plugins
-from opdock.selection import Explanation, Request, select
-from opdock.specs import OpSpec
-from opdock.validation import Invocation
+from opdock.registry.loading import Plugin, installed_plugins, load_plugins
+from opdock.registry.selection import Explanation, Request, select
 
 T = TypeVar("T")
 
@@ -75,6 +76,10 @@ class Registry:
         if op is None:
             return [kernel for table in self._registered().values() for kernel in table]
         return list(self._kernels_of(op))
+
+    def expected_failures(self) -> list[tuple[Plugin, ExpectedFailure]]:
+        """The checks that each plugin expects its own kernels to fail."""
+        return self.collect("opdock_expected_failures", ExpectedFailure)
 
     def backends(self) -> list[Backend]:
         added = [backend for _, backend in self.collect("opdock_backends", Backend)]

@@ -14,12 +14,12 @@ from pydantic import (
     WrapValidator,
 )
 
-from opdock.autograph import unconverted
-from opdock.dtypes import dtype_name
+from opdock.declaration.autograph import unconverted
+from opdock.declaration.dtypes import dtype_name
 from opdock.errors import SchemaError
 
 if TYPE_CHECKING:
-    from opdock.builder import Op
+    from opdock.declaration.op import Op
 
 T = TypeVar("T")
 OpT = TypeVar("OpT", bound="Op")

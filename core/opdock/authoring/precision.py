@@ -6,7 +6,7 @@ from typing import ParamSpec, TypeVar, cast
 
 import tensorflow as tf
 
-from opdock.autograph import unconverted
+from opdock.declaration.autograph import unconverted
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from opdock.autograph import unconverted
+from opdock.declaration.autograph import unconverted
+from opdock.declaration.schema import Arg, Schema
 from opdock.errors import did_you_mean
-from opdock.schema import Arg, Schema
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from opdock.registry import Registry
+    from opdock.registry.registry import Registry
 
 
 @runtime_checkable

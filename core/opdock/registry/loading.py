@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from opdock import hooks
+from opdock.contracts import hooks
 from opdock.errors import PluginError, did_you_mean
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from opdock.models.report import ModelReport
+from opdock.contracts.model_report import ModelReport
 
 
 @dataclass(frozen=True)

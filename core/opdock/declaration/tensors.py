@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pydantic import BaseModel, ConfigDict
 
-from opdock.shapes import parse_dim, parse_shape
+from opdock.declaration.shapes import parse_dim, parse_shape
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from opdock.schema import Schema
+    from opdock.declaration.schema import Schema
 
     Tensor: TypeAlias = tf.Tensor
 else:

@@ -1,4 +1,4 @@
-"""What a plugin tells the conformance kit: references, samples, scenarios and known failures."""
+"""What a plugin tells the conformance kit: references, samples, scenarios and checks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,8 +8,10 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from opdock.builder import Op
-from opdock.kernel import Kernel
+# Stored pickles name it as a member of this module.
+from opdock.contracts.expected import ExpectedFailure as ExpectedFailure
+from opdock.contracts.kernel import Kernel
+from opdock.declaration.op import Op
 
 Array: TypeAlias = npt.NDArray[Any]
 Scope: TypeAlias = Callable[[], AbstractContextManager[object]]
@@ -108,18 +110,3 @@ class Check:
     run: Callable[[Trial], None]
     _: KW_ONLY
     ops: Sequence[str]
-
-
-@dataclass(frozen=True)
-class ExpectedFailure:
-    """A check that must fail: if it passes, the run fails. Names may hold `*` and `?`."""
-
-    op: str
-    kernel: str
-    check: str
-    reason: str
-    _: KW_ONLY
-    backend: str = "*"
-    dtype: str = "*"
-    tensorflow: str = ""
-    """The versions that have the defect, such as `<2.22`. Empty is all."""

@@ -5,10 +5,10 @@ import types
 import typing
 from typing import Annotated, Any, Literal
 
-from opdock.attrs import Attr, TypeAttr
-from opdock.kernel import Kernel
-from opdock.registry import Registry
-from opdock.schema import Arg, Schema
+from opdock.contracts.kernel import Kernel
+from opdock.declaration.attrs import Attr, TypeAttr
+from opdock.declaration.schema import Arg, Schema
+from opdock.registry.registry import Registry
 
 
 def describe(registry: Registry, name: str) -> dict[str, Any]:

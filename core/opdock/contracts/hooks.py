@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import pluggy
 
-from opdock.kernel import Backend, Kernel
-from opdock.models.specs import ModelFormat, Repair, WrongGradient
-from opdock.specs import Check, ExpectedFailure, OpSpec
+from opdock.contracts.judging import Check, ExpectedFailure, OpSpec
+from opdock.contracts.kernel import Backend, Kernel
+from opdock.contracts.models import ModelFormat, Repair, WrongGradient
 
 if TYPE_CHECKING:
     import click

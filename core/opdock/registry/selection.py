@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from opdock.contracts.kernel import BUILT_IN_BACKENDS, Kernel
+from opdock.declaration.invocation import Invocation
 from opdock.errors import NoKernelError, PluginError
-from opdock.kernel import BUILT_IN_BACKENDS, Kernel
-from opdock.plugins import Plugin
-from opdock.validation import Invocation
+from opdock.registry.loading import Plugin
 
 
 @dataclass(frozen=True)

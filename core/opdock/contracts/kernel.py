@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opdock.autograph import unconverted
+from opdock.declaration.autograph import unconverted
 
 if TYPE_CHECKING:
-    from opdock.builder import Op
-    from opdock.validation import Invocation
+    from opdock.declaration.invocation import Invocation
+    from opdock.declaration.op import Op
 
 NATIVE_PRIORITY = 100
 PORTABLE_PRIORITY = 200
@@ -56,6 +56,17 @@ class Kernel:
     """Says what it gets wrong in a call, for which it is then not the default."""
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict, repr=False)
     """By dtype, in place of the kit's own. Reports show that they were used."""
+    stock_ops: bool = True
+    """It traces to ops that stock TensorFlow has, so a saved graph needs no plugin."""
+    calls_python: bool = False
+    """Its graph calls back into Python, so no other process can run that graph."""
+    eager_only: bool = False
+    """It cannot be traced."""
+    has_gradient: bool = True
+    only_when_named: bool = False
+    """It is never a default, bridged or ported, and the kit leaves it out unless it is named."""
+    unavailable: Callable[[], str | None] | None = field(default=None, repr=False)
+    """Says why it cannot run on this machine, such as a missing library, or None if it can."""
 
     @classmethod
     def native(cls, op: str, **options: Any) -> "Kernel":

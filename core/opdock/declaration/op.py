@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 from types import MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Self, TypeVar, overload
 
-from opdock.attrs import Attr, TypeAttr
-from opdock.autograph import unconverted
+from opdock.declaration.attrs import Attr, TypeAttr
+from opdock.declaration.autograph import unconverted
+from opdock.declaration.inst import Inst, Node
+from opdock.declaration.naming import BUILDER_NAMES
+from opdock.declaration.schema import DerivedSizes, Rule, Schema
+from opdock.declaration.tensors import Edges, Tensors
 from opdock.errors import PlacementError, PluginError, SchemaError, did_you_mean
-from opdock.inst import Inst, Node
-from opdock.naming import BUILDER_NAMES
-from opdock.schema import DerivedSizes, Rule, Schema
-from opdock.tensors import Edges, Tensors
 
 if TYPE_CHECKING:
-    from opdock.registry import Registry
+    from opdock.registry.registry import Registry
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
-from opdock.autograph import unconverted
+from opdock.declaration.autograph import unconverted
 
 P = ParamSpec("P")
 R = TypeVar("R")

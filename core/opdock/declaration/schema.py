@@ -10,15 +10,25 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
-from opdock import dtypes
-from opdock.attrs import Attr, TypeAttr
+from opdock.declaration import dtypes
+from opdock.declaration.attrs import Attr, TypeAttr
+from opdock.declaration.naming import INST_NAMES, free_name
+from opdock.declaration.shapes import Signature
+from opdock.declaration.tensors import (
+    Count,
+    DType,
+    Opaque,
+    Resource,
+    Sampled,
+    Shape,
+    Size,
+    Tensors,
+    Within,
+)
 from opdock.errors import PluginError, SchemaError, did_you_mean
-from opdock.naming import INST_NAMES, free_name
-from opdock.shapes import Signature
-from opdock.tensors import Count, DType, Opaque, Resource, Sampled, Shape, Size, Tensors, Within
 
 if TYPE_CHECKING:
-    from opdock.validation import Invocation
+    from opdock.declaration.invocation import Invocation
 
 M = TypeVar("M")
 Rule = Callable[["Invocation"], None]

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from opdock.attrs import TypeAttr
-from opdock.dtypes import dtype_name
+from opdock.declaration.attrs import TypeAttr
+from opdock.declaration.dtypes import dtype_name
+from opdock.declaration.naming import free_name
+from opdock.declaration.schema import Arg, Schema
+from opdock.declaration.shapes import Dim, Signature, StaticShape, show_shape
 from opdock.errors import SchemaError
-from opdock.naming import free_name
-from opdock.schema import Arg, Schema
-from opdock.shapes import Dim, Signature, StaticShape, show_shape
 
 
 class Operand(NamedTuple):

@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from opdock_conformance.results import UsageError
+from opdock.errors import OpdockError
 
 
 def check_writable(path: Path) -> None:
     """Called before a run, so that its results are not lost to a mistyped path."""
     folder = path.resolve().parent
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"cannot write {path}: expected a file in a folder that is writable")
+        raise OpdockError(f"cannot write {path}: expected a file in a folder that is writable")
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -1,0 +1,1 @@
+"""What plugins hand to opdock: kernels, test specifications, model formats, and the hooks."""

@@ -1,0 +1,11 @@
+"""Names that the conformance kit and similar tools need, and that kernel authors do not.
+
+This is a tier of its own, apart from the documented surface: a name here keeps working once it is
+released, but it exposes more of the core's insides. Importing it does not import TensorFlow.
+"""
+
+from opdock.errors import did_you_mean
+from opdock.output.files import check_writable, write_whole
+from opdock.output.tables import aligned
+
+__all__ = ["aligned", "check_writable", "did_you_mean", "write_whole"]

@@ -1,0 +1,1 @@
+"""How commands write files and print tables."""

@@ -1,0 +1,1 @@
+"""References and samples for TensorFlow's everyday ops."""
