@@ -5,10 +5,12 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from opdock.cli.lookup import _json_option, _warn_of_broken
+from opdock.cli.model_options import model_options
 from opdock.contracts.model_report import Finding, ModelReport, UnportableError
 from opdock.models import api
 from opdock.registry.registry import default_registry
@@ -20,14 +22,15 @@ _MOST_NAMED = 3
 
 @click.command()
 @click.argument("model", type=click.Path(path_type=Path, readable=False))
+@model_options
 @_json_option
-def inspect(model: Path, as_json: bool) -> None:
+def inspect(model: Path, as_json: bool, **options: Any) -> None:
     """Say what keeps a model from running here. Exit 1 if it is blocked.
 
     MODEL is a SavedModel's folder, a .meta file or checkpoint prefix, a GraphDef in binary or
     text, or a kind of file that a plugin reads, such as Keras' .h5.
     """
-    report = api.inspect(model)
+    report = api.inspect(model, **options)
     if report.blocked:
         command = f"opdock port {shlex.quote(str(model))} DST"
         verdict = f"It is blocked. `{command}` rewrites it, or says what it cannot."
@@ -46,15 +49,18 @@ def inspect(model: Path, as_json: bool) -> None:
     help="Also replace uncalled GPU twins and ops with a native kernel, for XLA and converters.",
 )
 @click.option("--overwrite", "--force", is_flag=True, help="Replace DST if it exists.")
+@model_options
 @_json_option
-def port(src: Path, dst: Path, everything: bool, overwrite: bool, as_json: bool) -> None:
+def port(
+    src: Path, dst: Path, everything: bool, overwrite: bool, as_json: bool, **options: Any
+) -> None:
     """Rewrite a model so that stock TensorFlow runs it. Exit 1 if a node is refused.
 
     SRC is any model that `inspect` reads, and is never changed. DST is of the same kind, or a
     .keras file for an .h5. It appears whole or not at all.
     """
     try:
-        report = api.port(src, dst, all=everything, overwrite=overwrite)
+        report = api.port(src, dst, all=everything, overwrite=overwrite, **options)
         verdict = f"Wrote {dst}{'' if report.changes else '; nothing needed a change'}."
     except UnportableError as error:
         report, verdict = error.report, "Nothing was written."

@@ -1,6 +1,6 @@
 """What a plugin tells `inspect` and `port`: repairs, other kinds of file, and wrong gradients."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
@@ -27,9 +27,16 @@ class ModelFormat:
     _: KW_ONLY
     recognises: Callable[[Path], bool]
     """Asked of every path, also of a missing one, so it should be quick."""
-    inspect: Callable[[Path], ModelReport]
-    port: Callable[[Path, Path], ModelReport]
-    """Writes to the second path, which is moved into place unless the report has blockers."""
+    inspect: Callable[..., ModelReport]
+    """Called as `inspect(path, **options)`."""
+    port: Callable[..., ModelReport]
+    """Called as `port(source, target, **options)`. What it writes to `target` is moved into place
+    unless the report has blockers."""
+    options: Collection[str] = ()
+    """Which of `outputs`, `inputs`, `tags`, `weights` and `custom_objects` both functions take.
+
+    They get only those that the caller gave. Any other option is an error before they are called.
+    """
 
 
 @dataclass(frozen=True)

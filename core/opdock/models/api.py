@@ -1,25 +1,42 @@
 """Says what keeps a saved model from running, and rewrites it so that stock TensorFlow runs it."""
 
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from opdock.contracts.model_report import ModelError, ModelReport, UnportableError
 from opdock.contracts.models import ModelFormat
 from opdock.models.destination import check_destination, staged
+from opdock.models.options import Options
 from opdock.registry.registry import Registry, default_registry
 
+_GRAPH_OPTIONS = ()
 
-def inspect(model: str | PathLike[str], *, registry: Registry | None = None) -> ModelReport:
-    """What blocks a SavedModel, MetaGraph, GraphDef or a plugin's kind of file on this machine.
 
-    It only reads. Raises `ModelError` if the path holds no model.
+def inspect(
+    model: str | PathLike[str],
+    *,
+    outputs: Sequence[str] | None = None,
+    inputs: Mapping[str, Sequence[int | None]] | None = None,
+    tags: Sequence[str] | None = None,
+    weights: str | PathLike[str] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    registry: Registry | None = None,
+) -> ModelReport:
+    """Report what blocks a SavedModel, MetaGraph, GraphDef or a plugin's kind of file here.
+
+    It only reads. The options are those of `port`. Raises `ModelError` if the path holds no model.
     """
     path, registry = Path(model), registry or default_registry()
+    options = Options.checked(outputs, inputs, tags, weights, custom_objects)
     if other := _format_of(path, registry):
-        return other.inspect(path)
+        return other.inspect(path, **options.given(other.options, path, other.name))
     from opdock.models import diagnosis, files  # Deferred: these imports load TensorFlow.
 
-    return diagnosis.diagnose(files.read(path), registry)
+    loaded = files.read(path)
+    options.given(_GRAPH_OPTIONS, path, loaded.kind)
+    return diagnosis.diagnose(loaded, registry)
 
 
 def port(
@@ -28,22 +45,43 @@ def port(
     *,
     all: bool = False,
     overwrite: bool = False,
+    outputs: Sequence[str] | None = None,
+    inputs: Mapping[str, Sequence[int | None]] | None = None,
+    tags: Sequence[str] | None = None,
+    weights: str | PathLike[str] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
     registry: Registry | None = None,
 ) -> ModelReport:
     """Write a copy of the model that needs neither opdock nor XLA, and report the changes.
 
-    With `all`, nodes that block nothing are replaced too, for XLA and converters. Raises
-    `UnportableError` if a blocker would remain, and `ModelError` if a path will not do. In both
-    cases nothing is written.
+    Args:
+        src: The model, which is never changed.
+        dst: Where the copy goes. It appears whole or not at all.
+        all: Also replace nodes that block nothing, for XLA and converters.
+        overwrite: Replace `dst` if it exists.
+        outputs: Keep only what these tensors, and the restoring of their variables, need.
+        inputs: The shape to fix for each of these tensors. None is a size that stays open.
+        tags: Keep only the graph of a SavedModel that has these tags.
+        weights: The file of weights for a model that holds only an architecture.
+        custom_objects: The code for a Keras model's own layers, by class or layer name.
+        registry: Where the kernels come from, in place of the default registry.
+
+    Raises:
+        UnportableError: A blocker would remain. Nothing is written.
+        ModelError: A path or an option will not do. Nothing is written.
     """
     source, target, registry = Path(src), Path(dst), registry or default_registry()
+    options = Options.checked(outputs, inputs, tags, weights, custom_objects)
     if other := _format_of(source, registry):
-        check_destination(target, [source], overwrite)
+        given = options.given(other.options, source, other.name)
+        sources = [source, options.weights] if options.weights else [source]
+        check_destination(target, sources, overwrite)
         with staged(target) as draft:
-            return _unblocked(other.port(source, draft))
+            return _unblocked(other.port(source, draft, **given))
     from opdock.models import files, porting  # Deferred: these imports load TensorFlow.
 
     model = files.read(source)
+    options.given(_GRAPH_OPTIONS, source, model.kind)
     check_destination(target, model.parts, overwrite)
     report = _unblocked(porting.rewrite(model, registry, everything=all))
     with staged(target) as draft:

@@ -1,0 +1,88 @@
+"""The command-line form of the options that `inspect` and `port` share."""
+
+import re
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opdock.contracts.model_report import ModelError
+
+_OPEN_SIZES = ("?", "-1", "None")
+
+
+def model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options to a command, which gets them as the keywords of `opdock.port`."""
+    options = [
+        click.option(
+            "--output",
+            "outputs",
+            metavar="NAME",
+            multiple=True,
+            help="Keep only what this tensor needs. May be repeated.",
+        ),
+        click.option(
+            "--input",
+            "inputs",
+            metavar="NAME:SHAPE",
+            multiple=True,
+            callback=lambda context, option, texts: _shapes(texts),
+            help="Fix an input's shape, as in x:1,20,3. A size of ? stays open. May be repeated.",
+        ),
+        click.option(
+            "--tags",
+            metavar="T",
+            multiple=True,
+            callback=lambda context, option, texts: _split_at_commas(texts),
+            help="Keep only the SavedModel's graph with these tags, as in serve or serve,gpu.",
+        ),
+        click.option(
+            "--weights",
+            metavar="FILE",
+            type=click.Path(path_type=Path, readable=False),
+            help="The weights for a Keras architecture.",
+        ),
+        click.option(
+            "--custom-objects",
+            metavar="FILE",
+            type=click.Path(path_type=Path, exists=True, dir_okay=False),
+            callback=lambda context, option, file: file and _custom_objects(file),
+            help="A Python file to run, whose classes and functions a Keras model may use.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _split_at_commas(texts: tuple[str, ...]) -> list[str]:
+    return [part.strip() for text in texts for part in text.split(",")]
+
+
+def _shapes(texts: tuple[str, ...]) -> dict[str, list[int | None]]:
+    shapes: dict[str, list[int | None]] = {}
+    for text in texts:
+        name, _, shape = text.rpartition(":")
+        sizes = re.findall(r"[^,x\s]+", shape.strip("[]() "))
+        if not name or not all(size.isdecimal() or size in _OPEN_SIZES for size in sizes):
+            raise click.BadParameter(f"{text!r} is not NAME:SHAPE, such as x:1,20,3 or x:?,20,3")
+        if name in shapes:
+            raise click.BadParameter(f"{name} is given twice")
+        shapes[name] = [None if size in _OPEN_SIZES else int(size) for size in sizes]
+    return shapes
+
+
+def _custom_objects(file: Path) -> dict[str, Any]:
+    """Run the file, and return its classes and functions and its dict `custom_objects`."""
+    sys.path.insert(0, str(file.resolve().parent))  # It may import its neighbours, as a script may.
+    try:
+        names = runpy.run_path(str(file), run_name=file.stem)
+    except (Exception, SystemExit) as error:
+        raise ModelError(f"{file} could not be run: {type(error).__name__}: {error}") from error
+    listed = names.get("custom_objects", {})
+    if not isinstance(listed, dict):
+        raise ModelError(f"custom_objects in {file} is a {type(listed).__name__}, expected a dict")
+    return {name: value for name, value in names.items() if callable(value)} | listed
