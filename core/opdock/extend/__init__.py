@@ -4,8 +4,9 @@ This is a tier of its own, apart from the documented surface: a name here keeps 
 released, but it exposes more of the core's insides. Importing it does not import TensorFlow.
 """
 
+from opdock.bridge.signals import Held as HeldSignals
 from opdock.errors import did_you_mean
 from opdock.output.files import check_writable, write_whole
 from opdock.output.tables import aligned
 
-__all__ = ["aligned", "check_writable", "did_you_mean", "write_whole"]
+__all__ = ["HeldSignals", "aligned", "check_writable", "did_you_mean", "write_whole"]
