@@ -3,6 +3,7 @@
 from opdock import _pickled_paths, ops
 from opdock.authoring.xla import compiled, without_xla, xla_allowed
 from opdock.bridge import install
+from opdock.contracts.defects import Defect
 from opdock.contracts.hooks import hookimpl
 from opdock.contracts.judging import (
     Array,
@@ -65,6 +66,7 @@ __all__ = [
     "Check",
     "Count",
     "DType",
+    "Defect",
     "Draft",
     "Edges",
     "ExpectedFailure",

@@ -15,6 +15,7 @@ from packaging.version import Version
 
 from opdock.contracts.judging import Array
 from opdock.errors import OpdockError
+from opdock.runtime.tf_kernels import BRIDGED_PRIORITY
 
 _P = c_void_p
 _Create = CFUNCTYPE(_P, _P)
@@ -56,7 +57,7 @@ _VARIABLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "TF_ReleaseVariableInputLockHolder": (None, _P),
 }
 
-PRIORITY = -1
+PRIORITY = BRIDGED_PRIORITY
 """Below TensorFlow's default, so that a kernel from a library loaded later is no conflict."""
 
 _STRING_BYTES = 24

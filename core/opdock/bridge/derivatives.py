@@ -1,18 +1,19 @@
 """Gradients for the ops that TensorFlow has none for, or a wrong one."""
 
 import functools
-from fnmatch import fnmatchcase
 from typing import Any
 
 import tensorflow as tf
-from packaging.specifiers import SpecifierSet
 
 from opdock.bridge import choice
 from opdock.bridge.node import Node
-from opdock.contracts.judging import ExpectedFailure
+from opdock.contracts.defects import Defect
+from opdock.declaration.invocation import Invocation
+from opdock.declaration.op import settings_of
 from opdock.errors import PlacementError
 from opdock.registry.registry import Registry
 from opdock.runtime import _tf_private, placement
+from opdock.runtime.opdefs import builder_for_node
 
 _originals: dict[str, Any] = {}
 """By op, the entry of TensorFlow's gradient registry that was replaced, or None."""
@@ -31,25 +32,41 @@ def replace(registry: Registry | None) -> None:
         op = definition.name
         # Differentiating runs the op again, which is not the same call if it has state.
         is_repeatable = registry.spec(op).differentiable and not definition.is_stateful
-        if is_repeatable and (op not in entries or _is_wrong(definition, registry)):
+        if is_repeatable and (op not in entries or _gradient_defects(registry, op)):
             _originals.setdefault(op, entries.pop(op, None))
             tf.RegisterGradient(op)(functools.partial(_gradient, registry))
 
 
-def _is_wrong(definition: Any, registry: Registry) -> bool:
-    checks = ["gradients", *(f"gradients.{arg.name}" for arg in definition.output_arg)]
-    return any(
-        fnmatchcase(definition.name, failure.op)
-        and fnmatchcase("native", failure.kernel)
-        and any(fnmatchcase(check, failure.check) for check in checks)
-        and SpecifierSet(failure.tensorflow).contains(tf.__version__, prereleases=True)
-        for _, failure in registry.collect("opdock_expected_failures", ExpectedFailure)
-    )
+def _gradient_defects(registry: Registry, op: str) -> list[Defect]:
+    """The declared defects of TensorFlow's own gradient."""
+    return [
+        defect
+        for kernel in registry.kernels(op)
+        if kernel.is_native
+        for defect in kernel.declared_defects
+        if defect.kind == "gradient"
+    ]
 
 
-def _gradient(registry: Registry, op: Any, *upstream: Any) -> list[Any]:
-    """Differentiate the stand-in, run on the node's inputs."""
-    node = Node(_tf_private.node_def_of(op), registry)
+def _gradient(registry: Registry, op: Any, *upstream: Any) -> Any:
+    """TensorFlow's gradient if it is right for this node, else that of a replacement kernel."""
+    node_def = _tf_private.node_def_of(op)
+    original = _tf_private.gradient_function(_originals.get(node_def.op))
+    if original and not _has_wrong_gradient(node_def, registry):
+        return original(op, *upstream)
+    node = Node(node_def, registry, "eager" if tf.executing_eagerly() else "traced")
+    return _differentiate(node, registry, op, upstream)
+
+
+def _has_wrong_gradient(node_def: Any, registry: Registry) -> bool:
+    builder = builder_for_node(node_def, registry)
+    attrs = dict(settings_of(builder).attrs)
+    call = Invocation.hypothetical(builder.schema, attrs, choice.dtype_of(node_def))
+    return any(defect.covers(call, "cpu") for defect in _gradient_defects(registry, node_def.op))
+
+
+def _differentiate(node: Node, registry: Registry, op: Any, upstream: tuple[Any, ...]) -> list[Any]:
+    """Run the replacement kernel on the node's inputs, and take its gradient."""
     with tf.device(_device(node, registry)):
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             # One tensor may have been given twice, and each use has its own gradient.

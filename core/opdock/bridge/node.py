@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from opdock.bridge import choice
 from opdock.bridge.capi import Context
-from opdock.declaration.op import Op
+from opdock.declaration.op import Op, settings_of
 from opdock.errors import PluginError
 from opdock.registry.registry import Registry
+from opdock.registry.selection import Mode
 from opdock.runtime import _tf_private
 
 _updating = threading.RLock()
@@ -30,24 +31,28 @@ _running = _Running()
 class Node:
     """Stands for all nodes that have one op, one device and the same attributes."""
 
-    def __init__(self, node_def: Any, registry: Registry) -> None:
+    def __init__(self, node_def: Any, registry: Registry, mode: Mode = "eager") -> None:
         definition = _tf_private.op_def(node_def.op)
         self.op: str = node_def.op
         self.is_stateful: bool = definition.is_stateful
-        self._node_def, self._registry = node_def, registry
+        self._node_def, self._registry, self._mode = node_def, registry, mode
         self._inputs = [_dtypes(arg, node_def) for arg in definition.input_arg]
         self._outputs = [_dtypes(arg, node_def) for arg in definition.output_arg]
 
     def check_not_running(self) -> None:
         if self in _running.nodes:
             raise PluginError(
-                f"{self.op}: kernel {self.builder._settings.kernel!r} calls the op that it stands "
-                "in for, and TensorFlow has no CPU kernel of its own for that call"
+                f"{self.op}: kernel {self._kernel_name!r} calls the op that it stands in for, "
+                "and TensorFlow has no CPU kernel of its own for that call"
             )
 
     @functools.cached_property
     def builder(self) -> Op:
-        return choice.builder(self._node_def, self._registry)
+        return choice.builder(self._node_def, self._registry, self._mode)
+
+    @property
+    def _kernel_name(self) -> str | None:
+        return settings_of(self.builder).kernel
 
     def run(self, context: Context) -> None:
         self.check_not_running()
@@ -86,7 +91,7 @@ class Node:
             tensors = [_as_tensor(value) for value in arg.elements(result)]
             if (dtypes := [tensor.dtype for tensor in tensors]) != expected:
                 raise PluginError(
-                    f"{self.op}: kernel {self.builder._settings.kernel!r} gave {arg.name} as "
+                    f"{self.op}: kernel {self._kernel_name!r} gave {arg.name} as "
                     f"{_listed(dtypes)}, expected {_listed(expected)}"
                 )
             flat += tensors

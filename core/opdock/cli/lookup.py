@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from opdock.contracts.judging import Check, ExpectedFailure
+from opdock.contracts.judging import Check
 from opdock.contracts.kernel import Kernel
+from opdock.output.tables import aligned
 from opdock.registry.describe import describe, describe_kernel
 from opdock.registry.registry import TENSORFLOW, Registry, default_registry
 from opdock.registry.selection import Explanation
@@ -70,7 +71,7 @@ def plugins(as_json: bool) -> None:
     registry = default_registry()
     kernels = [registry.owner(kernel) for kernel in registry.kernels()]
     registry.collect("opdock_checks", Check)
-    registry.collect("opdock_expected_failures", ExpectedFailure)
+    registry.expected_failures()
     rows: list[dict[str, Any]] = [
         {
             "name": plugin.name,
@@ -105,14 +106,17 @@ def plugins(as_json: bool) -> None:
 @click.option("--backend", help="cpu, gpu, tpu or a plugin's. Default: each in turn.")
 @click.option("--dtype", help="The value of T. Default: float32, where the op takes it.")
 @click.option("--xla", is_flag=True, help="As under jit_compile=True.")
+@click.option("--eager", is_flag=True, help="For a call that is not traced.")
 @_json_option
-def explain(op: str, backend: str | None, dtype: str | None, xla: bool, as_json: bool) -> None:
+def explain(
+    op: str, backend: str | None, dtype: str | None, xla: bool, eager: bool, as_json: bool
+) -> None:
     """Say which kernel a call gets, and why each other one loses. Exit 1 if none wins."""
     registry = default_registry()
     if dtype is None and "float32" in registry.op(op).schema.dtypes:
         dtype = "float32"
     backends = [backend] if backend else [known.name for known in registry.backends()]
-    explanations = [registry.explain(op, name, dtype, xla=xla) for name in backends]
+    explanations = [registry.explain(op, name, dtype, xla=xla, eager=eager) for name in backends]
     if as_json:
         click.echo(json.dumps([_explained(registry, e) for e in explanations], indent=2))
     else:
@@ -144,7 +148,10 @@ def _warn_of_broken(registry: Registry) -> None:
 
 
 def _table(rows: Iterable[Mapping[str, Any]], indent: str = "") -> str:
-    """Aligned columns that are never cut or wrapped, so that grep finds every name."""
-    cells = [[", ".join(v) if isinstance(v, list) else str(v) for v in r.values()] for r in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+    """The rows' values in aligned columns."""
+    cells = [[_cell(value) for value in row.values()] for row in rows]
+    return "\n".join(indent + line.plain for line in aligned(cells))
+
+
+def _cell(value: object) -> str:
+    return ", ".join(value) if isinstance(value, list) else str(value)

@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from opdock.contracts.defects import Defect, Defects
 from opdock.declaration.autograph import unconverted
-
-if TYPE_CHECKING:
-    from opdock.declaration.invocation import Invocation
-    from opdock.declaration.op import Op
+from opdock.declaration.invocation import Invocation
+from opdock.declaration.op import Op
+from opdock.errors import PluginError
 
 NATIVE_PRIORITY = 100
 PORTABLE_PRIORITY = 200
@@ -42,7 +42,7 @@ BUILT_IN_BACKENDS = (
 class Kernel:
     """An implementation of an op. `fn` is called as `tf.raw_ops.<Op>` is."""
 
-    op: "str | type[Op]"
+    op: str | type[Op]
     fn: Callable[..., Any] = field(repr=False)
     _: KW_ONLY
     name: str
@@ -52,8 +52,10 @@ class Kernel:
     priority: int = 0
     xla: bool = False
     """It compiles under a caller's `jit_compile=True`."""
-    defects: "Callable[[Invocation], str | None] | None" = field(default=None, repr=False)
-    """Says what it gets wrong in a call, for which it is then not the default."""
+    defects: Sequence[Defect] | Callable[[Invocation], str | None] | None = field(
+        default=None, repr=False
+    )
+    """What it gets wrong. A function in place of the list gives the reason for a call, or None."""
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict, repr=False)
     """By dtype, in place of the kit's own. Reports show that they were used."""
     stock_ops: bool = True
@@ -63,10 +65,22 @@ class Kernel:
     eager_only: bool = False
     """It cannot be traced."""
     has_gradient: bool = True
+    """If False, a kernel that has a gradient is preferred for an op that is differentiable."""
     only_when_named: bool = False
     """It is never a default, bridged or ported, and the kit leaves it out unless it is named."""
     unavailable: Callable[[], str | None] | None = field(default=None, repr=False)
     """Says why it cannot run on this machine, such as a missing library, or None if it can."""
+
+    def __post_init__(self) -> None:
+        if self.defects is None or callable(self.defects):
+            return
+        if not isinstance(self.defects, Sequence) or not all(
+            isinstance(defect, Defect) for defect in self.defects
+        ):
+            raise PluginError(
+                f"kernel {self.name!r}: defects is {self.defects!r:.100}, expected a list of Defect"
+            )
+        object.__setattr__(self, "defects", Defects(self.defects))
 
     @classmethod
     def native(cls, op: str, **options: Any) -> "Kernel":
@@ -80,6 +94,18 @@ class Kernel:
     @property
     def is_native(self) -> bool:
         return isinstance(self.fn, RawOp) and self.fn.name == self.op_name
+
+    @property
+    def declared_defects(self) -> Sequence[Defect]:
+        """The list that was given as `defects`. Empty if a function was given."""
+        return self.defects if isinstance(self.defects, Defects) else ()
+
+    def defects_in(self, call: Invocation, backend: str) -> list[Defect]:
+        """The known defects that this call would meet on that backend."""
+        if callable(self.defects) and not isinstance(self.defects, Defects):
+            reason = self.defects(call)
+            return [Defect(reason)] if reason else []
+        return [defect for defect in self.declared_defects if defect.covers(call, backend)]
 
 
 @dataclass(frozen=True)

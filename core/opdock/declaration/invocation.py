@@ -96,7 +96,7 @@ class Invocation:
 
     def shape(self, name: str, index: int | None = None) -> tuple[Any, ...] | None:
         """The sizes of an input, or of a list's element. None if not even the rank is known."""
-        return self._operand(name, index).shape
+        return self._operand(name, index).shape if self._operands else None
 
     def element_count(self, name: str, index: int | None = None) -> Any:
         return math.prod(self.shape(name, index) or ())
@@ -140,6 +140,15 @@ class Invocation:
         """T, which selects the kernel."""
         dtype = self.attrs.get("T")
         return dtype if isinstance(dtype, str) else None
+
+    @property
+    def types(self) -> dict[str, str]:
+        """The value of each type attribute that is known."""
+        return {
+            name: self.attrs[name]
+            for name, attr in self.schema.attributes.items()
+            if isinstance(attr, TypeAttr) and isinstance(self.attrs.get(name), str)
+        }
 
     @property
     def kernel_attrs(self) -> dict[str, Any]:

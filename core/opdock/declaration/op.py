@@ -202,6 +202,19 @@ class Op:
 OpT = TypeVar("OpT", bound=Op)
 
 
+# These are functions because any name on a builder could clash with an op's attribute.
+
+
+def settings_of(builder: Op) -> Settings:
+    """All that has been set on a builder."""
+    return builder._settings
+
+
+def registry_of(builder: Op) -> "Registry | None":
+    """The registry that a builder takes its kernels from, or None for the default one."""
+    return builder._registry
+
+
 def _restore(cls: type[OpT], settings: Settings) -> OpT:
     builder = object.__new__(cls)
     builder.__dict__["_settings"] = settings

@@ -1,5 +1,6 @@
 """The part of `opdock.extend` that loads TensorFlow."""
 
+from opdock.runtime.devices import backend_of, devices_agree, matching_devices, parse_device
 from opdock.runtime.tf_kernels import KernelTable
 
-__all__ = ["KernelTable"]
+__all__ = ["KernelTable", "backend_of", "devices_agree", "matching_devices", "parse_device"]

@@ -34,7 +34,20 @@ def describe_kernel(registry: Registry, kernel: Kernel) -> dict[str, Any]:
         "dtypes": list(dtypes),
         "priority": kernel.priority,
         "xla": kernel.xla,
+        "traits": _traits(kernel),
     }
+
+
+def _traits(kernel: Kernel) -> list[str]:
+    """How the kernel differs from an ordinary one."""
+    traits = {
+        "no stock ops": not kernel.stock_ops,
+        "calls Python": kernel.calls_python,
+        "eager only": kernel.eager_only,
+        "no gradient": not kernel.has_gradient,
+        "only when named": kernel.only_when_named,
+    }
+    return [trait for trait, holds in traits.items() if holds]
 
 
 def _attribute(attr: Attr[Any], schema: Schema) -> dict[str, str]:

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from opdock.contracts.expected import ExpectedFailure
 from opdock.contracts.judging import OpSpec
 from opdock.contracts.kernel import BUILT_IN_BACKENDS, Backend, Kernel
+from opdock.contracts.models import WrongGradient
 from opdock.declaration.autograph import unconverted
 from opdock.declaration.dtypes import dtype_name
 from opdock.declaration.invocation import Invocation
-from opdock.declaration.op import Op
+from opdock.declaration.op import Op, settings_of
 from opdock.errors import (
     NoKernelError,
     OpdockError,
@@ -22,7 +23,7 @@ from opdock.errors import (
     did_you_mean,
 )
 from opdock.registry.loading import Plugin, installed_plugins, load_plugins
-from opdock.registry.selection import Explanation, Request, select
+from opdock.registry.selection import Explanation, Mode, Request, select
 
 T = TypeVar("T")
 
@@ -42,7 +43,6 @@ class Registry:
         self._plugins = load_plugins(self._sources)
         self._lock = threading.RLock()
         self._memo: dict[object, Any] = {}
-        self._plans: dict[object, dict[object, Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (default_registry, ()) if self is _default else (Registry, (self._sources,))
@@ -78,8 +78,26 @@ class Registry:
         return list(self._kernels_of(op))
 
     def expected_failures(self) -> list[tuple[Plugin, ExpectedFailure]]:
-        """The checks that each plugin expects its own kernels to fail."""
-        return self.collect("opdock_expected_failures", ExpectedFailure)
+        """The checks that each plugin expects to fail: by its kernels' defects, or by its hook."""
+        derived = [
+            (self.owner(kernel), failure)
+            for kernel in self.kernels()
+            for defect in kernel.declared_defects
+            for failure in defect.expected_failures(self.spec(kernel.op_name).op, kernel.name)
+        ]
+        return derived + self.collect("opdock_expected_failures", ExpectedFailure)
+
+    def wrong_gradients(self) -> list[WrongGradient]:
+        """The wrong gradients that a saved training graph may hold."""
+        derived = [
+            defect.wrong_gradient(self.spec(kernel.op_name).op)
+            for kernel in self.kernels()
+            if kernel.is_native
+            for defect in kernel.declared_defects
+            if defect.backward
+        ]
+        declared = self.collect("opdock_wrong_gradients", WrongGradient)
+        return derived + [wrong for _, wrong in declared]
 
     def backends(self) -> list[Backend]:
         added = [backend for _, backend in self.collect("opdock_backends", Backend)]
@@ -125,8 +143,12 @@ class Registry:
         name: str | None = None,
         xla: bool = False,
         attrs: Mapping[str, Any] | None = None,
+        eager: bool = False,
     ) -> Explanation:
-        """Which kernel a call would get, and why each other one loses."""
+        """Which kernel a call would get, and why each other one loses.
+
+        Without `eager`, the default is a kernel that can also be traced and saved.
+        """
         schema = self.op(op).schema
         names = [known.name for known in self.backends()]
         if backend not in names and not _is_device_type(backend):
@@ -138,12 +160,11 @@ class Registry:
             dtype = None if dtype is None else dtype_name(dtype)
         except ValueError:
             raise SchemaError(f"{op}: the dtype is {dtype!r}, expected one like float32") from None
-        settings = dict(self.op(op)(**attrs or {})._settings.attrs)
+        settings = dict(settings_of(self.op(op)(**attrs or {})).attrs)
         call = Invocation.hypothetical(schema, settings, dtype)
-        return self._select(Request(op, backend, dtype, name, xla, call))
-
-    def _select(self, request: Request) -> Explanation:
-        return select(request, self._kernels_of(request.op))
+        mode: Mode = "eager" if eager else "any"
+        request = Request(op, backend, dtype, name, xla, call, mode, self.spec(op).differentiable)
+        return select(request, self._kernels_of(op))
 
     def _once(self, key: object, make: Callable[[], T]) -> T:
         if key not in self._memo:

@@ -2,21 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from opdock.contracts.kernel import BUILT_IN_BACKENDS, Kernel
 from opdock.declaration.invocation import Invocation
 from opdock.errors import NoKernelError, PluginError
+from opdock.registry import stock
 from opdock.registry.loading import Plugin
+
+Mode: TypeAlias = Literal["eager", "traced", "any"]
+"""How a call runs. With "any", the default is a kernel that serves both ways."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """What a call asks for."""
+
     op: str
     backend: str
     dtype: str | None = None
     name: str | None = None
     xla: bool = False
     call: Invocation | None = None
+    mode: Mode = "any"
+    gradient: bool = False
+    """Whether the op is differentiable."""
 
     def __str__(self) -> str:
         dtype = f" with {self.dtype}" if self.dtype else ""
@@ -72,11 +82,15 @@ class Explanation:
 
 
 def select(request: Request, kernels: Mapping[Kernel, Plugin]) -> Explanation:
+    """Rule out the kernels that cannot serve the request, and rank the rest."""
     lost = {kernel: _objection(kernel, request) for kernel in kernels}
     eligible = [kernel for kernel in kernels if lost[kernel] is None]
     if request.xla and any(kernel.xla for kernel in eligible):
         lost.update({k: "it does not compile under XLA" for k in eligible if not k.xla})
         eligible = [kernel for kernel in eligible if kernel.xla]
+    if request.gradient and any(kernel.has_gradient for kernel in eligible):
+        lost.update({k: "it has no gradient" for k in eligible if not k.has_gradient})
+        eligible = [kernel for kernel in eligible if kernel.has_gradient]
     best = max((kernel.priority for kernel in eligible), default=0)
     lost.update({k: f"its priority is below {best}" for k in eligible if k.priority < best})
     candidates = [Candidate(kernel, plugin, lost[kernel]) for kernel, plugin in kernels.items()]
@@ -85,24 +99,53 @@ def select(request: Request, kernels: Mapping[Kernel, Plugin]) -> Explanation:
 
 
 def _objection(kernel: Kernel, request: Request) -> str | None:
+    """Why the kernel cannot be chosen, or None if it can."""
     if request.name not in (None, kernel.name):
         return f"{request.name!r} was asked for"
+    if _is_vendors_kernel(kernel, request):
+        return None
+    reason = _why_it_cannot_run(kernel, request)
+    if not reason and request.name is None:
+        reason = _why_it_is_no_default(kernel, request)
+    # Last, since finding out may load a library.
+    if not reason and kernel.unavailable and (cause := kernel.unavailable()):
+        reason = f"it is unavailable here: {cause}"
+    return reason
+
+
+def _why_it_cannot_run(kernel: Kernel, request: Request) -> str | None:
     if request.backend not in kernel.backends:
-        if _vendor_serves(kernel, request):
-            return None
         return f"it runs on {', '.join(kernel.backends) or 'no backend'}, not {request.backend}"
     if request.dtype and kernel.dtypes is not None and request.dtype not in kernel.dtypes:
         return f"it takes {', '.join(kernel.dtypes)}, not {request.dtype}"
-    if request.name is None and kernel.defects and request.call:
-        defect = kernel.defects(request.call)
-        return defect and f"it has a known defect: {defect}"
+    if kernel.eager_only and request.mode == "traced":
+        return "it cannot be traced"
     return None
 
 
-def _vendor_serves(kernel: Kernel, request: Request) -> bool:
-    """Device plugins register their kernels with TensorFlow, not with opdock."""
-    if not kernel.is_native or any(b.name == request.backend for b in BUILT_IN_BACKENDS):
-        return False
-    from opdock.runtime import native
+def _why_it_is_no_default(kernel: Kernel, request: Request) -> str | None:
+    if kernel.only_when_named:
+        return "it runs only when it is named"
+    if request.mode != "eager":
+        if kernel.eager_only:
+            return "it is a default only for eager calls, since it cannot be traced"
+        if not kernel.stock_ops:
+            return "it is a default only for eager calls, since stock TensorFlow lacks its nodes"
+    if request.call and (defects := kernel.defects_in(request.call, request.backend)):
+        return f"it has a known defect: {defects[0].reason}"
+    return None
 
-    return native.has_kernel(request.op, request.backend.upper(), request.dtype)
+
+def _is_vendors_kernel(kernel: Kernel, request: Request) -> bool:
+    """Whether a device plugin has registered this kernel, with TensorFlow and not with opdock."""
+    if not kernel.is_native or request.backend in kernel.backends:
+        return False
+    if any(backend.name == request.backend for backend in BUILT_IN_BACKENDS):
+        return False
+    return stock.has_kernel(request.op, request.backend.upper(), _types(request))
+
+
+def _types(request: Request) -> dict[str, str]:
+    if request.call:
+        return request.call.types
+    return {"T": request.dtype} if request.dtype else {}

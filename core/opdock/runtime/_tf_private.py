@@ -54,6 +54,11 @@ eager_view: Callable[[Any], Any] = EagerTensor._numpy_internal
 gradient_entries: dict[str, Any] = ops._gradient_registry._registry
 
 
+def gradient_function(entry: Any) -> Callable[..., Any] | None:
+    """The function in an entry of `gradient_entries`, or None if there is no entry."""
+    return entry["type"] if entry else None
+
+
 def op_def(name: str) -> Any:
     """The OpDef, or None."""
     return op_def_registry.get(name)

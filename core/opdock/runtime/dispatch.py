@@ -1,5 +1,6 @@
 """The way of a call: convert the inputs, validate them, choose a kernel and device, run."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -9,7 +10,7 @@ import tensorflow as tf
 from opdock.contracts.kernel import Kernel, raw_function
 from opdock.declaration.inst import Node
 from opdock.declaration.invocation import Invocation, Operand, as_array
-from opdock.declaration.op import Op
+from opdock.declaration.op import Op, registry_of, settings_of
 from opdock.declaration.schema import Schema
 from opdock.errors import OpdockError, SchemaError
 from opdock.registry.registry import Registry, default_registry
@@ -21,22 +22,20 @@ from opdock.runtime.guards import TracedInvocation
 Plan = Callable[[Mapping[str, Any]], Any]
 
 MAX_CACHED = 512
-"""Of builders per registry, and of plans per builder. A full cache starts again."""
+"""The most builders whose plans are kept, and the most plans for each."""
 
 
 def call(builder: Op, inputs: dict[str, Any]) -> Any:
     context = eager_context()
     if not context.executing_eagerly():
         with _traced(builder, inputs) as (kernel, invocation, tensors):
-            name = builder._settings.node_name
+            name = settings_of(builder).node_name
             if kernel.is_native:
                 return nodes.add_nodes(kernel, invocation, tensors, name=name)
             with tf.name_scope(name or builder.schema.name):
                 return nodes.add_nodes(kernel, invocation, tensors)
 
-    plans = builder.__dict__.get("_plans")
-    if plans is None:
-        plans = builder.__dict__["_plans"] = _plans_of(builder)
+    plans = _plans_of(builder)
     values = inputs.values()
     try:
         key = (context.device_name, *inputs, *map(eager_shape, values), *map(eager_dtype, values))
@@ -54,7 +53,7 @@ def build(builder: Op, inputs: dict[str, Any]) -> Node:
         )
     with _traced(builder, inputs, any_backend=True) as (kernel, invocation, tensors):
         add = nodes.add_native_node if kernel.is_native else nodes.add_call_node
-        return add(kernel, invocation, tensors, builder._settings.node_name)
+        return add(kernel, invocation, tensors, settings_of(builder).node_name)
 
 
 def operation_of(op: str, source: Any) -> tf.Operation:
@@ -72,7 +71,7 @@ def operation_of(op: str, source: Any) -> tf.Operation:
 def _call_converted(
     builder: Op, inputs: dict[str, Any], plans: dict[object, Plan], tensors_key: object
 ) -> Any:
-    schema, settings = builder.schema, builder._settings
+    schema, settings = builder.schema, settings_of(builder)
     if settings.control_inputs:
         raise SchemaError(f"{schema.name}: it has control inputs, so it cannot run eagerly")
     attrs = dict(settings.attrs)
@@ -124,7 +123,7 @@ def _traced(
     builder: Op, inputs: dict[str, Any], any_backend: bool = False
 ) -> Iterator[tuple[Kernel, Invocation, dict[str, Any]]]:
     """Validate, and enter the scopes in which the kernel's nodes are to be made."""
-    schema, settings, registry = builder.schema, builder._settings, _registry(builder)
+    schema, settings, registry = builder.schema, settings_of(builder), _registry(builder)
     target = settings.device and placement.checked_device(schema.name, settings.device, registry)
     attrs = dict(settings.attrs)
     with _on(target):
@@ -145,21 +144,19 @@ def _on(device: str | None) -> AbstractContextManager[object]:
 
 
 def _registry(builder: Op) -> Registry:
-    return builder._registry or default_registry()
+    return registry_of(builder) or default_registry()
 
 
+@functools.lru_cache(MAX_CACHED)
 def _plans_of(builder: Op) -> dict[object, Plan]:
-    """Equal builders share their plans, since a loop may make a new builder for each call."""
-    cache, key = _registry(builder)._plans, (type(builder), builder._settings)
-    plans = cache.get(key)
-    return _remember(cache, key, {}) if plans is None else plans
+    """A builder's cache. Equal builders share one, since a loop may make one for each call."""
+    return {}
 
 
-def _remember(cache: dict[object, Any], key: object, value: Any) -> Any:
-    if len(cache) >= MAX_CACHED:
-        cache.clear()
-    cache[key] = value
-    return value
+def _remember(plans: dict[object, Plan], key: object, plan: Plan) -> None:
+    if len(plans) >= MAX_CACHED:
+        plans.clear()
+    plans[key] = plan
 
 
 def _flatten(schema: Schema, operands: Mapping[str, Any]) -> list[Operand]:

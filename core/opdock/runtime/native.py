@@ -9,6 +9,7 @@ import tensorflow as tf
 from opdock.contracts.kernel import Backend, Kernel
 from opdock.declaration.naming import free_name
 from opdock.runtime import _tf_private
+from opdock.runtime.tf_kernels import KernelTable
 
 _ENCODERS: dict[str, Callable[[Any], Any]] = {
     "shape": tf.TensorShape,
@@ -18,24 +19,17 @@ _ENCODERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def has_kernel(op: str, device_type: str, dtype: str | None = None) -> bool:
-    wanted = dtype and tf.as_dtype(dtype).as_datatype_enum
-    return any(
-        kernel.device_type in (device_type, "DEFAULT")
-        and all(
-            wanted in constraint.allowed_values.list.type
-            for constraint in kernel.constraint
-            if wanted and constraint.name == "T"
-        )
-        for kernel in _tf_private.get_registered_kernels_for_op(op).kernel
-    )
-
-
 def kernel(op: str, backends: Sequence[Backend]) -> Kernel:
     """The native kernel of an op that no plugin declares."""
-    served = [b.name for b in backends if any(has_kernel(op, kind) for kind in b.device_types)]
+    table = KernelTable(op)
+    served = [
+        backend
+        for backend in backends
+        if any(table.registrations(op, kind, bridged=True) for kind in backend.device_types)
+    ]
     # Ops with no kernel at all are rewritten or compiled away, so TensorFlow must judge them.
-    return Kernel.native(op, backends=tuple(served or (b.name for b in backends)), xla=True)
+    names = tuple(backend.name for backend in served or backends)
+    return Kernel.native(op, backends=names, xla=True)
 
 
 def wrapper(op: str) -> Callable[..., Any]:

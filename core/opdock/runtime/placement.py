@@ -10,14 +10,13 @@ from opdock.declaration.invocation import Invocation
 from opdock.declaration.op import Settings
 from opdock.errors import NoKernelError, PlacementError
 from opdock.registry.registry import Registry
-from opdock.registry.selection import Request
+from opdock.registry.selection import Request, select
 from opdock.runtime import _tf_private
-
-_FIELDS = ("job", "replica", "task", "device_type", "device_index")
+from opdock.runtime.devices import backend_of, devices_agree, matching_devices, parse_device
 
 
 def checked_device(op: str, device: str, registry: Registry) -> str:
-    """The full name of a device that is present."""
+    """The full name of a device. Raises `PlacementError` if it is absent."""
     spec = _parse(op, device)
     _backends_of(op, spec, registry)
     return str(spec.to_string())
@@ -40,79 +39,78 @@ def place(
     target = settings.device and _parse(op, settings.device).to_string()
     if not target:
         _backends_of(op, enclosing, registry)  # It must be present even if variables overrule it.
-    pin = _home(op, target, variable_devices) or target
+    pin = _device_of_variables(op, target, variable_devices) or target
     spec = enclosing.make_merged_spec(_parse(op, pin)) if pin else enclosing
     backends = _backends_of(op, spec, registry)
-    present = len(backends)
+    has_a_choice = len(backends) > 1
     if any_backend and settings.kernel and spec.device_type is None:
         backends += [backend for backend in registry.backends() if backend not in backends]
 
-    xla = not tf.executing_eagerly() and _tf_private.inside_xla()
-    request = Request(op, "", call.dtype, settings.kernel, xla, call)
+    is_eager = tf.executing_eagerly()
+    request = Request(
+        op,
+        backend="",
+        dtype=call.dtype,
+        name=settings.kernel,
+        xla=not is_eager and _tf_private.inside_xla(),
+        call=call,
+        mode="eager" if is_eager else "traced",
+        gradient=registry.spec(op).differentiable,
+    )
+    kernels = {kernel: registry.owner(kernel) for kernel in registry.kernels(op)}
     refusals = []
     for backend in backends:
-        explanation = registry._select(replace(request, backend=backend.name))
+        explanation = select(replace(request, backend=backend.name), kernels)
         if explanation.winner or explanation.is_tie:
             kernel = explanation.resolve()
             # TensorFlow puts its own op where it has a kernel, but would scatter a composed one.
-            if present > 1 and not kernel.is_native:
+            if has_a_choice and not kernel.is_native:
                 pin = spec.replace(device_type=backend.device_types[0], device_index=0).to_string()
             return kernel, pin
         refusals.append(str(explanation))
     raise NoKernelError("\n".join(refusals))
 
 
-def _home(op: str, target: str | None, variable_devices: Iterable[str]) -> str | None:
-    """The device of the call's variables, which cannot move."""
-    home, *others = list(dict.fromkeys(filter(None, variable_devices))) or [""]
-    if not home:
+def _device_of_variables(op: str, target: str | None, devices: Iterable[str]) -> str | None:
+    """The one device of the call's variables, which cannot move. None if it has none."""
+    named = [device for device in dict.fromkeys(devices) if device]
+    if not named:
         return None
+    first, *others = named
     for other in others:
-        if not _agree(_parse(op, home), _parse(op, other)):
+        if not devices_agree(first, other):
             raise PlacementError(
-                f"{op}: its variables are on {home} and {other}, expected one device"
+                f"{op}: its variables are on {first} and {other}, expected one device"
             )
-    if target and not _agree(_parse(op, home), _parse(op, target)):
-        raise PlacementError(f"{op}: {target} was asked for, but its variables are on {home}")
-    return home
+    if target and not devices_agree(first, target):
+        raise PlacementError(f"{op}: {target} was asked for, but its variables are on {first}")
+    return first
 
 
 def _backends_of(op: str, spec: tf.DeviceSpec, registry: Registry) -> list[Backend]:
     """The backends of the present devices that `spec` may mean, best first."""
-    devices = tf.config.list_logical_devices()
-    local = tf.DeviceSpec(job="localhost", replica=0, task=0)
-    present = [local.make_merged_spec(tf.DeviceSpec.from_string(d.name)) for d in devices]
-    known = {kind: backend for backend in registry.backends() for kind in backend.device_types}
+    known = registry.backends()
     if not tf.compat.v1.executing_eagerly_outside_functions():
         # A v1 Graph gets its devices from the Session that runs it, perhaps on other machines.
         if spec.job not in (None, "localhost"):
-            present = [spec if spec.device_type else tf.DeviceSpec(device_type="CPU")]
+            return [backend_of(spec.device_type or "CPU", known)]
         spec = tf.DeviceSpec(device_type=spec.device_type)
-    elif spec.device_type in known and spec.device_type != known[spec.device_type].device_types[0]:
-        spec = tf.DeviceSpec(device_type=known[spec.device_type].device_types[0])
-    kinds = dict.fromkeys(device.device_type for device in present if _agree(spec, device))
-    if not kinds:
-        names = ", ".join(device.name for device in devices)
+    elif spec.device_type:
+        # A type such as TPU_SYSTEM is present if its backend's main type is.
+        main_type = backend_of(spec.device_type, known).device_types[0]
+        if main_type != spec.device_type:
+            spec = tf.DeviceSpec(device_type=main_type)
+
+    present = [backend_of(device.device_type, known) for device in matching_devices(spec)]
+    if not present:
+        names = ", ".join(device.name for device in matching_devices())
         raise PlacementError(f"{op}: there is no device {spec.to_string()} (present: {names})")
-    backends = [known.get(kind) or Backend(kind.lower(), (kind,)) for kind in kinds]
-    return sorted(
-        {backend.name: backend for backend in backends}.values(),
-        key=lambda backend: -backend.priority,
-    )
+    distinct = {backend.name: backend for backend in present}
+    return sorted(distinct.values(), key=lambda backend: -backend.priority)
 
 
 def _parse(op: str, device: str) -> tf.DeviceSpec:
     try:
-        return tf.DeviceSpec.from_string(device)
-    except (ValueError, IndexError):
-        # TensorFlow reads the short form, such as /XPU:0, only for the types that it has.
-        if "device:" not in device and device.count(":") == 1:
-            return _parse(op, f"/device:{device.lstrip('/')}")
-        raise PlacementError(
-            f"{op}: the device is {device!r}, expected a name such as '/GPU:0'"
-        ) from None
-
-
-def _agree(a: tf.DeviceSpec, b: tf.DeviceSpec) -> bool:
-    pairs = ((getattr(a, field), getattr(b, field)) for field in _FIELDS)
-    return all(mine is None or theirs is None or mine == theirs for mine, theirs in pairs)
+        return parse_device(device)
+    except PlacementError as error:
+        raise PlacementError(f"{op}: {error}") from None

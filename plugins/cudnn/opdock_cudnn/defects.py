@@ -1,43 +1,81 @@
-"""The calls that TensorFlow's GPU kernels get wrong, for which the portable kernel is the default.
+"""What TensorFlow's GPU kernels get wrong. For these calls the portable kernel is the default.
 
-These are read from the sources of TensorFlow and XLA; docs/cudnn.md says how sure each one is.
+All are read from the sources of TensorFlow and XLA; docs/cudnn.md says how sure each one is.
 """
+
+import functools
 
 import tensorflow as tf
 
-from opdock import Invocation
+from opdock import Defect, Invocation
 from opdock_cudnn.geometry import MASK_SEED_DIGITS
 
-
-def of_unlengthed(call: Invocation) -> str:
-    """V1 and V2, forward and backward."""
-    return "cuDNN 9 needs sequence lengths, which this op does not pass"
+_read_in_source = functools.partial(Defect, backends=["gpu"], evidence="read")
 
 
-def of_conversion(call: Invocation) -> str:
-    return "it gives each bias the size of its matrix, and has no gradient"
+def _is_training(call: Invocation) -> bool:
+    """The Backprop ops have no `is_training`, and follow a forward op that had it."""
+    return bool(call.attrs.get("is_training", True))
 
 
-def of_params_size(call: Invocation) -> str | None:
-    return "it has no kernel for S = int64" if call.attrs.get("S") == "int64" else _of_model(call)
-
-
-def of_v3(call: Invocation) -> str | None:
-    """Forward and backward alike, since only one kernel understands its own reserve_space."""
-    if call.dtype == "bfloat16" and call.attrs.get("is_training", True):
-        return "its bfloat16 gradient reads an unfilled reserve_space"
+def _has_an_empty_sequence(call: Invocation) -> bool:
     lengths = call.known_value("sequence_lengths")
-    if lengths is not None and not (lengths.size and lengths.all()):
-        return "cuDNN refuses an empty batch or a sequence of length 0"
-    is_backprop = "reserve_space" in call.schema.input_args
-    if is_backprop and call.sizes and call.shape("reserve_space") == (MASK_SEED_DIGITS,):
-        return "it cannot read the portable kernel's reserve_space"
-    return _of_model(call)
+    return lengths is not None and not (lengths.size and lengths.all())
 
 
-def _of_model(call: Invocation) -> str | None:
-    if call.attrs["num_proj"] and call.attrs["rnn_mode"] == "lstm":
-        return "with a projection it compares the width of h with the number of units"
-    if tf.test.is_built_with_rocm():
-        return "MIOpen orders the gates otherwise than cuDNN"
-    return None
+def _has_portable_reserve_space(call: Invocation) -> bool:
+    shape = call.shape("reserve_space")
+    return shape is not None and isinstance(shape[0], int) and shape == (MASK_SEED_DIGITS,)
+
+
+def _has_a_projection(call: Invocation) -> bool:
+    return bool(call.attrs["num_proj"]) and call.attrs["rnn_mode"] == "lstm"
+
+
+def _uses_miopen(call: Invocation) -> bool:
+    return bool(tf.test.is_built_with_rocm())
+
+
+_OF_A_MODEL = [
+    _read_in_source(
+        "with a projection it raises, since it expects h to be as wide as the cell",
+        kind="error",
+        when=_has_a_projection,
+    ),
+    _read_in_source("MIOpen orders the gates otherwise than cuDNN", when=_uses_miopen),
+]
+
+OF_V1_AND_V2 = [
+    _read_in_source("cuDNN 9 needs sequence lengths, which this op does not pass", kind="error")
+]
+
+OF_CONVERSIONS = [
+    _read_in_source("it gives each bias the size of its matrix, and has no gradient", kind="error")
+]
+
+OF_PARAMS_SIZE = [
+    _read_in_source("it has no kernel for S = int64", kind="error", attrs={"S": "int64"}),
+    *_OF_A_MODEL,
+]
+
+# Forward and backward share these, since only one kernel understands its own reserve_space.
+OF_V3 = [
+    _read_in_source(
+        "its bfloat16 gradient reads an unfilled reserve_space",
+        dtypes=["bfloat16"],
+        when=_is_training,
+    ),
+    _read_in_source(
+        "cuDNN refuses an empty batch or a sequence of length 0",
+        kind="error",
+        when=_has_an_empty_sequence,
+    ),
+    *_OF_A_MODEL,
+]
+
+OF_BACKPROP_V3 = [
+    *OF_V3,
+    _read_in_source(
+        "it cannot read the portable kernel's reserve_space", when=_has_portable_reserve_space
+    ),
+]

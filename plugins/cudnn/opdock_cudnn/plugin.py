@@ -1,12 +1,12 @@
 """The hooks of the `cudnn` plugin."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opdock import (
     PORTABLE_PRIORITY,
     Check,
-    Invocation,
+    Defect,
     Kernel,
     ModelFormat,
     Op,
@@ -62,14 +62,14 @@ def opdock_kernels() -> list[Kernel]:
     from opdock_cudnn import defects, kernels  # Deferred: these imports load TensorFlow.
 
     return [
-        *_both(kernels.forward, defects.of_unlengthed, rnn.CudnnRNN),
-        *_both(kernels.forward_v2, defects.of_unlengthed, rnn.CudnnRNNV2),
-        *_both(kernels.forward_v3, defects.of_v3, rnn.CudnnRNNV3),
-        *_both(kernels.backprop, defects.of_unlengthed, *_BACKPROP[:2]),
-        *_both(kernels.backprop, defects.of_v3, rnn.CudnnRNNBackpropV3),
-        *_both(kernels.params_size, defects.of_params_size, params.CudnnRNNParamsSize),
-        *_both(kernels.params_to_canonical, defects.of_conversion, *_TO_CANONICAL),
-        *_both(kernels.canonical_to_params, defects.of_conversion, *_TO_PARAMS),
+        *_both(kernels.forward, defects.OF_V1_AND_V2, rnn.CudnnRNN),
+        *_both(kernels.forward_v2, defects.OF_V1_AND_V2, rnn.CudnnRNNV2),
+        *_both(kernels.forward_v3, defects.OF_V3, rnn.CudnnRNNV3),
+        *_both(kernels.backprop, defects.OF_V1_AND_V2, *_BACKPROP[:2]),
+        *_both(kernels.backprop, defects.OF_BACKPROP_V3, rnn.CudnnRNNBackpropV3),
+        *_both(kernels.params_size, defects.OF_PARAMS_SIZE, params.CudnnRNNParamsSize),
+        *_both(kernels.params_to_canonical, defects.OF_CONVERSIONS, *_TO_CANONICAL),
+        *_both(kernels.canonical_to_params, defects.OF_CONVERSIONS, *_TO_PARAMS),
     ]
 
 
@@ -97,7 +97,7 @@ def opdock_model_formats() -> list[ModelFormat]:
 
 
 def _both(
-    portable: Callable[..., Any], defects: Callable[[Invocation], str | None], *ops: type[Op]
+    portable: Callable[..., Any], defects: Sequence[Defect], *ops: type[Op]
 ) -> list[Kernel]:
     """The portable and the native kernel of each op."""
     everywhere = ("cpu", "gpu")

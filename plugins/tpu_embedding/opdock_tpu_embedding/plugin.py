@@ -20,7 +20,7 @@ def opdock_kernels() -> list[Kernel]:
     return [
         *(Kernel.native(op, backends=("tpu",), xla=True) for op in EMULATED),
         *(
-            Kernel(op, fn, name="emulated", priority=PORTABLE_PRIORITY)
+            Kernel(op, fn, name="emulated", priority=PORTABLE_PRIORITY, calls_python=True)
             for op, fn in EMULATED.items()
         ),
     ]

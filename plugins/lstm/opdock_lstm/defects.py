@@ -1,0 +1,66 @@
+"""What TensorFlow's own kernels and gradients get wrong. docs/tensorflow-defects.md shows each."""
+
+from collections.abc import Mapping, Sequence
+
+from opdock import Defect, Invocation
+
+
+def _clamps(call: Invocation) -> bool:
+    return bool(call.attrs["cell_clip"] > 0)
+
+
+def _has_empty_batch(call: Invocation) -> bool:
+    shape = call.shape("cs_prev")
+    return shape is not None and isinstance(shape[0], int) and shape[0] == 0
+
+
+# TensorFlow's gradients are written in Python, so their defects are the same on every backend.
+_STATE_GRADIENTS = ("gradients.cs", "gradients.h")
+_NO_GRADIENT = Defect(
+    "TensorFlow registers no gradient for this op", kind="gradient", checks=["gradients.*"]
+)
+_GATES_DROPPED = Defect(
+    "its gradient discards what reaches i, f, o, ci and co",
+    kind="gradient",
+    checks=[f"gradients.{gate}" for gate in ("i", "f", "o", "ci", "co")],
+)
+_WRONG_ORDER = Defect(
+    "its gradient runs BlockLSTMGrad, which has its gates in another order",
+    kind="gradient",
+    backward="BlockLSTMGrad",
+    checks=_STATE_GRADIENTS,
+)
+
+
+def _clamp_ignored(backward: str, checks: Sequence[str] = ()) -> Defect:
+    return Defect(
+        "its gradient takes the cell_clip clamp for the identity",
+        kind="gradient",
+        when=_clamps,
+        backward=backward,
+        checks=checks,
+    )
+
+
+_EMPTY_BATCH_REFUSED = Defect(
+    "it refuses a batch of size 0",
+    kind="error",
+    backends=["cpu"],
+    when=_has_empty_batch,
+    checks=["shapes.empty"],
+)
+_UNINITIALISED = Defect(
+    "with a batch of size 0, w_grad is uninitialised memory",
+    backends=["cpu"],
+    when=_has_empty_batch,
+    checks=["shapes.empty"],
+)
+
+OF_NATIVE: Mapping[str, Sequence[Defect]] = {
+    "LSTMBlockCell": [_NO_GRADIENT, _clamp_ignored("LSTMBlockCellGrad"), _EMPTY_BATCH_REFUSED],
+    "BlockLSTM": [_GATES_DROPPED, _clamp_ignored("BlockLSTMGrad", _STATE_GRADIENTS)],
+    "BlockLSTMV2": [_WRONG_ORDER, _GATES_DROPPED, _clamp_ignored("BlockLSTMGradV2")],
+    "BlockLSTMGrad": [_UNINITIALISED],
+    "BlockLSTMGradV2": [_UNINITIALISED],
+    "GRUBlockCell": [_NO_GRADIENT],
+}

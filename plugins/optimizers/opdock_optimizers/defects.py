@@ -1,0 +1,48 @@
+"""What TensorFlow's own kernels get wrong. docs/tensorflow-defects.md shows each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from opdock import Defect
+from opdock_optimizers import checks
+
+
+def _seen_on_a_cpu(defect: Defect) -> list[Defect]:
+    """The defect, and the same one in the GPU kernel, whose source has the same formula."""
+    return [replace(defect, backends=["cpu"]), replace(defect, backends=["gpu"], evidence="read")]
+
+
+_ZERO_OVER_ZERO = "a weight whose accum and linear are 0 becomes NaN when l2 is 0"
+
+_HALF_PRECISION = Defect(
+    "it rounds every intermediate value to half precision, where small squares vanish",
+    dtypes=["float16", "bfloat16"],
+)
+_DENSE_FTRL = Defect(f"under XLA {_ZERO_OVER_ZERO}")
+_SPARSE_FTRL = _seen_on_a_cpu(Defect(_ZERO_OVER_ZERO, checks=[checks.UNTRAINED_WEIGHTS.id]))
+_STEP_ZERO = Defect(
+    "rows become NaN when global_step is 0", backends=["cpu"], checks=[checks.STEP_ZERO.id]
+)
+_NO_COMPLEX_XLA = _seen_on_a_cpu(
+    Defect(
+        "XLA cannot compile it for complex numbers",
+        dtypes=["complex64", "complex128"],
+        checks=["modes.xla"],
+    )
+)
+_RACE = Defect("threads race on repeated indices")
+
+_BY_OP: Mapping[str, Sequence[Defect]] = {
+    "ResourceApplyFtrl": [_DENSE_FTRL],
+    "ResourceApplyFtrlV2": [_DENSE_FTRL],
+    "ResourceApplyMomentum": _NO_COMPLEX_XLA,
+    "ResourceSparseApplyAdagrad": [_RACE],
+    "ResourceSparseApplyAdagradV2": [_RACE],
+    "ResourceSparseApplyAdagradDA": [_STEP_ZERO],
+    "ResourceSparseApplyFtrl": _SPARSE_FTRL,
+    "ResourceSparseApplyFtrlV2": _SPARSE_FTRL,
+}
+
+
+def of_native(op: str) -> list[Defect]:
+    return [_HALF_PRECISION, *_BY_OP.get(op, ())]
