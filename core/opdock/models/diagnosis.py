@@ -7,7 +7,6 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from opdock.contracts.model_report import Finding, ModelReport
-from opdock.contracts.models import WrongGradient
 from opdock.models.edges import attributes
 from opdock.models.files import SAVED_MODEL, Model
 from opdock.models.graphs import Body, bodies, functions_of, producer
@@ -59,7 +58,7 @@ class Patient:
         running = [(body, node) for body, node in self.nodes() if body.is_called]
         ops = {node.op for _, node in running}
         registry = self.machine.registry
-        for _, wrong in registry.collect("opdock_wrong_gradients", WrongGradient):
+        for wrong in registry.wrong_gradients():
             for body, node in running if wrong.backward in ops else ():
                 if node.op == wrong.op and wrong.when(attributes(node, registry)):
                     message = (

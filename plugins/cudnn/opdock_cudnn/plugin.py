@@ -96,9 +96,7 @@ def opdock_model_formats() -> list[ModelFormat]:
     return [ModelFormat(h5.KIND, recognises=h5.recognises, inspect=h5.inspect, port=h5.port)]
 
 
-def _both(
-    portable: Callable[..., Any], defects: Sequence[Defect], *ops: type[Op]
-) -> list[Kernel]:
+def _both(portable: Callable[..., Any], defects: Sequence[Defect], *ops: type[Op]) -> list[Kernel]:
     """The portable and the native kernel of each op."""
     everywhere = ("cpu", "gpu")
     return [
