@@ -7,7 +7,7 @@ from typing import Any
 
 import opdock
 from opdock import Kernel, OpdockError, OpSpec
-from opdock_conformance.expectations import ExpectedFile
+from opdock_conformance.expected_file import ExpectedFile
 from opdock_conformance.options import Options, Profile
 from opdock_conformance.results import Report
 from opdock_conformance.runner import Run
@@ -54,7 +54,7 @@ def conform(
     file = ExpectedFile(Path(expected_failures)) if expected_failures else None
     plugins = [*opdock.installed_plugins(), *extra_plugins] if extra_plugins else None
     with Run(options, plugins, jobs, file) as run:
-        return run.report(list(run.results(run.plan.tasks)))
+        return run.report(list(run.findings(run.plan.tasks)))
 
 
 def check_kernel(kernel: Kernel, spec: OpSpec | None = None, **options: Any) -> Report:

@@ -54,7 +54,7 @@ def conform(
 ) -> None:
     """Judge kernels' shapes, values, gradients and placement. Exit 1 if one fails."""
     from opdock.extend import check_writable, write_whole
-    from opdock_conformance.expectations import ExpectedFile
+    from opdock_conformance.expected_file import ExpectedFile
     from opdock_conformance.reports import junit, page, terminal
     from opdock_conformance.runner import Run
 
@@ -68,8 +68,10 @@ def conform(
     )
     try:
         with Run(Options(**options), jobs=jobs, expected=file) as run:
-            results = list(terminal.track(run.results(run.plan.tasks), len(run.plan.tasks)))
-            report = run.report(results, update_expected)
+            findings = list(terminal.track(run.findings(run.plan.tasks), len(run.plan.tasks)))
+            if update_expected:
+                run.update_expected(findings)
+            report = run.report(findings)
     except KeyboardInterrupt:  # click would exit with 1, which says that a kernel failed.
         raise SystemExit(128 + signal.SIGINT) from None
 

@@ -5,7 +5,7 @@ import contextlib
 import tensorflow as tf
 
 from opdock import Backend, Registry
-from opdock_conformance.results import UsageError
+from opdock_conformance.errors import UsageError
 
 
 def configure() -> None:
@@ -16,8 +16,10 @@ def configure() -> None:
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * 2
         )
-        for gpu in tf.config.list_physical_devices("GPU"):
-            tf.config.experimental.set_memory_growth(gpu, True)
+        for device in tf.config.list_physical_devices():
+            # Otherwise the first worker takes all of a device's memory.
+            with contextlib.suppress(ValueError):  # Only GPUs and pluggable devices have it.
+                tf.config.experimental.set_memory_growth(device, True)
     tf.config.set_soft_device_placement(False)
     tf.config.experimental.enable_tensor_float_32_execution(False)
 

@@ -1,150 +1,218 @@
-"""Expected failures: those that plugins declare, and those in a user's TOML file."""
+"""Decides which failures are expected, from the entries of plugins and of a user's file."""
 
-from collections.abc import Iterable, Sequence
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from glob import escape
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import tomlkit
+import numpy as np
 from packaging.specifiers import SpecifierSet
-from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError
-from tomlkit.exceptions import TOMLKitError
 
 from opdock import ExpectedFailure
-from opdock.extend import write_whole
-from opdock_conformance.results import Plan, Result, Task, UsageError
-
-MAX_FILE_BYTES = 2**20
-
-_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+from opdock_conformance.assignment import Assignment, Plan
+from opdock_conformance.options import CHECKS_VERSION
+from opdock_conformance.results import Result, Task
 
 
-class _Entry(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True)
+@dataclass(frozen=True)
+class Finding:
+    """A result before expected failures are applied, with what the worker knew of its failure."""
 
-    op: _Text
-    kernel: _Text
-    check: _Text
-    reason: _Text
-    backend: _Text = "*"
-    dtype: _Text = "*"
-    tensorflow: Annotated[str, AfterValidator(lambda text: str(SpecifierSet(text)))] = ""
+    result: Result
+    covered_by: ExpectedFailure | None = None
+    is_kit_error: bool = False
 
-
-class _File(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True)
-
-    format: Literal[1] = 1
-    expected: list[_Entry] = []
-
-
-class ExpectedFile:
-    """A TOML file of `[[expected]]` entries. Updating it keeps its comments."""
-
-    def __init__(self, path: Path, may_be_new: bool = False) -> None:
-        self.path = path
-        try:
-            self._document = tomlkit.parse(_read(path, may_be_new))
-            entries = _File.model_validate(self._document.unwrap()).expected
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = " ".join(f"entry {p + 1}" if isinstance(p, int) else p for p in first["loc"])
-            raise UsageError(
-                f"{path}: {where}: {first['msg']}, got {first['input']!r:.100}"
-            ) from None
-        except (TOMLKitError, UnicodeDecodeError) as error:
-            raise UsageError(f"{path} is not TOML in UTF-8: {error}") from None
-        self.entries = [ExpectedFailure(**dict(entry)) for entry in entries]
-
-    def update(self, results: Sequence[Result], plan: Plan) -> None:
-        """Drop what no longer fails, and add what newly does. Entries that did not run stay."""
-        version = plan.environment["tensorflow"]
-        ran = [result for result in results if result.status != "skipped"]
-        reasons: dict[str, str] = {}
-        for index, entry in reversed(list(enumerate(self.entries))):
-            own = [result for result in ran if _holds(entry, version) and _matches(entry, result)]
-            if _is_stale(entry, plan) or any(not _fails(result) for result in own):
-                reasons |= {result.id: entry.reason for result in own}
-                del self.entries[index], self._document["expected"][index]
-        if not self.entries:  # `expected = []` would clash with a later `[[expected]]`.
-            self._document.pop("expected", None)
-        covered = Expectations(plan, self)
-        self._document.setdefault("format", 1)
-        for result in ran:
-            if _fails(result) and not covered.reason(result):
-                reason = reasons.get(result.id) or result.message.strip().partition("\n")[0]
-                names = ("op", "kernel", "check", "backend", "dtype")
-                fields = {
-                    **{name: escape(getattr(result, name)) for name in names},
-                    "reason": reason,
-                }
-                self._document.setdefault("expected", tomlkit.aot()).append(fields)
-                self.entries.append(ExpectedFailure(**fields))
-        write_whole(self.path, tomlkit.dumps(self._document))
+    @property
+    def can_be_expected(self) -> bool:
+        return self.result.status in ("failed", "crashed") and not self.is_kit_error
 
 
 class Expectations:
-    """All are strict: a result that one matches must fail or crash."""
+    """The entries that hold in this run's environment. A plugin's apply to its own kernels."""
 
-    def __init__(self, plan: Plan, file: ExpectedFile | None) -> None:
-        self._plan, self._file = plan, file
-        owned: list[tuple[Any, ExpectedFailure]] = [
-            (None, e) for e in (file.entries if file else ())
+    def __init__(
+        self,
+        plan: Plan,
+        file_entries: Sequence[ExpectedFailure] = (),
+        checks_version: int = CHECKS_VERSION,
+    ) -> None:
+        self._stale, self._checks_version = set(plan.stale), checks_version
+        owned = [*((None, entry) for entry in file_entries), *plan.expected]
+        self._entries = [
+            (owner, entry) for owner, entry in owned if holds_in(entry, plan.environment)
         ]
-        version = plan.environment["tensorflow"]
-        self._entries = [(o, entry) for o, entry in owned + plan.expected if _holds(entry, version)]
+        self._entries_by_op: dict[str, list[tuple[str | None, ExpectedFailure]]] = {}
 
-    def reason(self, task: Task) -> str | None:
-        for owner, entry in self._entries:
-            if owner in (None, task.plugin) and _matches(entry, task):
-                return entry.reason
+    def entries_for(self, task: Task) -> list[ExpectedFailure]:
+        if task.op not in self._entries_by_op:
+            self._entries_by_op[task.op] = [
+                (owner, entry) for owner, entry in self._entries if fnmatchcase(task.op, entry.op)
+            ]
+        return [
+            entry
+            for owner, entry in self._entries_by_op[task.op]
+            if owner in (None, task.plugin) and _names(entry, task)
+        ]
+
+    def assignment(self, task: Task) -> Assignment:
+        return Assignment(task, tuple(_within(entry, task) for entry in self.entries_for(task)))
+
+    def excuse(self, finding: Finding) -> ExpectedFailure | None:
+        """The entry that makes this failure an expected one."""
+        if not finding.can_be_expected:
+            return None
+        entries = self.entries_for(finding.result)
+        if finding.covered_by in entries:
+            return finding.covered_by
+        # After an update, another entry may stand for the one that the worker named.
+        covered = _conditions(finding.covered_by, finding.result) if finding.covered_by else None
+        for entry in entries:
+            is_narrow = _within(entry, finding.result).is_narrow
+            if not is_narrow or _conditions(entry, finding.result) == covered:
+                return entry
         return None
 
-    def apply(self, result: Result) -> Result:
-        reason = self.reason(result)
-        if reason is None or result.status == "skipped":
-            return result
-        if _fails(result):
-            return result.changed(status="xfailed", message=f"{reason}\nFound: {result.message}")
-        return result.changed(status="xpassed", message=f"it passed, but must fail: {reason}")
+    def contradicted_by(self, result: Result) -> list[ExpectedFailure]:
+        """The entries that demand a failure where this result passed."""
+        if result.status != "passed":
+            return []
+        return [entry for entry in self.entries_for(result) if self._is_strict(entry, result)]
 
-    def stale(self) -> Iterable[str]:
-        for owner, entry in self._entries:
-            if _is_stale(entry, self._plan):
-                source = f"plugin {owner}" if owner or not self._file else self._file.path
-                names = "/".join([entry.op, entry.kernel, entry.backend, entry.dtype, entry.check])
-                yield f"{source}: the expected failure {names} is stale: it matches no check"
+    def apply(self, finding: Finding) -> Result:
+        """The result, as `xfailed` or `xpassed` where an entry makes it so."""
+        result = finding.result
+        if entry := self.excuse(finding):
+            message = f"{_reason(entry)}\nFound: {result.message}"
+            return result.changed(status="xfailed", message=message)
+        if entries := self.contradicted_by(result):
+            message = f"it passed, but must fail: {entries[0].reason}"
+            return result.changed(status="xpassed", message=message)
+        return result
 
+    def stale(self) -> list[tuple[str | None, ExpectedFailure]]:
+        """The entries that name no check, each with its plugin, or None for the user's file."""
+        return [(owner, entry) for owner, entry in self._entries if pattern(entry) in self._stale]
 
-def _read(path: Path, may_be_new: bool) -> str:
-    if may_be_new and not path.exists():
-        return ""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise UsageError(
-            f"{path} has {path.stat().st_size} bytes, expected at most {MAX_FILE_BYTES}"
-        )
-    return path.read_text(encoding="utf-8-sig")
-
-
-def _fails(result: Result) -> bool:
-    return result.status in ("failed", "crashed")
+    def _is_strict(self, entry: ExpectedFailure, task: Task) -> bool:
+        # An entry's author saw neither the ids that came later nor a run of an earlier version.
+        was_seen = task.checks_version <= entry.checks_version <= self._checks_version
+        return entry.strict and entry.evidence == "seen" and was_seen
 
 
-def _holds(entry: ExpectedFailure, version: str) -> bool:
-    return SpecifierSet(entry.tensorflow).contains(version, prereleases=True)
+def covering(
+    entries: Sequence[ExpectedFailure],
+    message: str,
+    attrs: Mapping[str, Any],
+    inputs: Mapping[str, Any],
+) -> ExpectedFailure | None:
+    """The entry that covers a failing case, of those that name its task. A broad one comes first.
+
+    `attrs` are all of the case's attributes, with defaults and type attributes.
+    """
+    for entry in sorted(entries, key=lambda entry: entry.is_narrow):
+        if (
+            re.search(entry.message, message, re.DOTALL)
+            and _has_attrs(attrs, entry.attrs or {})
+            and _condition_holds(entry, attrs, inputs)
+        ):
+            return entry
+    return None
 
 
-def _matches(entry: ExpectedFailure, task: Task, any_backend: bool = False) -> bool:
+def find_stale(
+    entries: Iterable[ExpectedFailure],
+    ops: Iterable[str],
+    possible_tasks: Callable[[str], Sequence[Task]],
+) -> list[str]:
+    """The patterns of the entries that name no check.
+
+    `possible_tasks(op)` gives every task that any profile has for one of `ops`. It is called only
+    for ops that an entry names, and only until that entry has found a task.
+    """
+    op_names, tasks_of = list(ops), functools.cache(possible_tasks)
+    return [
+        pattern(entry)
+        for entry in entries
+        if not any(_could_name(entry, tasks_of(op)) for op in op_names if fnmatchcase(op, entry.op))
+    ]
+
+
+def pattern(entry: ExpectedFailure) -> str:
+    """The names of an entry, in the form of a result's id."""
+    return "/".join([entry.op, entry.kernel, entry.backend, entry.dtype, entry.check])
+
+
+def holds_in(entry: ExpectedFailure, environment: Mapping[str, str]) -> bool:
+    if not SpecifierSet(entry.tensorflow).contains(environment["tensorflow"], prereleases=True):
+        return False
+    conditions = (entry.environment or {}).items()
+    return all(fnmatchcase(environment.get(key, ""), wanted) for key, wanted in conditions)
+
+
+def _names(entry: ExpectedFailure, task: Task) -> bool:
+    wanted_types = {name: v for name, v in (entry.attrs or {}).items() if name in task.types}
     return (
-        fnmatchcase(task.op, entry.op)
-        and fnmatchcase(task.kernel, entry.kernel)
-        and (any_backend or fnmatchcase(task.backend, entry.backend))
+        fnmatchcase(task.kernel, entry.kernel)
+        and fnmatchcase(task.backend, entry.backend)
         and fnmatchcase(task.dtype, entry.dtype)
         and fnmatchcase(task.check, entry.check)
+        and _has_attrs(task.types, wanted_types)
     )
 
 
-def _is_stale(entry: ExpectedFailure, plan: Plan) -> bool:
-    # A vendor's backend is unknown on a machine without its device.
-    return not any(_matches(entry, task, any_backend=True) for task in plan.possible)
+def _within(entry: ExpectedFailure, task: Task) -> ExpectedFailure:
+    """The entry without the type attributes that every case of this task has."""
+    if not entry.attrs:
+        return entry
+    return replace(entry, attrs={k: v for k, v in entry.attrs.items() if k not in task.types})
+
+
+def _conditions(entry: ExpectedFailure, task: Task) -> tuple[object, ...]:
+    """What a failing case of this task must meet to be covered."""
+    return entry.message, _within(entry, task).attrs or None, entry.when
+
+
+def _could_name(entry: ExpectedFailure, tasks: Sequence[Task]) -> bool:
+    # A vendor's backend and its dtypes are unknown on a machine without its device.
+    knows_backend = any(fnmatchcase(task.backend, entry.backend) and task.device for task in tasks)
+    return any(
+        fnmatchcase(task.kernel, entry.kernel)
+        and fnmatchcase(task.check, entry.check)
+        and (fnmatchcase(task.dtype, entry.dtype) or not knows_backend)
+        for task in tasks
+    )
+
+
+def _has_attrs(attrs: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    return all(name in attrs and _plain(attrs[name]) == _plain(wanted[name]) for name in wanted)
+
+
+def _plain(value: Any) -> Any:
+    """An attribute's value in one form, whether it came from TOML, a plugin or the sampler."""
+    if isinstance(value, list | tuple):
+        return [_plain(element) for element in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, float | np.floating):
+        return float(np.float32(value))  # TensorFlow's float attributes have this precision.
+    return getattr(value, "name", value)  # A dtype, numpy's or TensorFlow's.
+
+
+def _condition_holds(
+    entry: ExpectedFailure, attrs: Mapping[str, Any], inputs: Mapping[str, Any]
+) -> bool:
+    if entry.when is None:
+        return True
+    try:
+        with np.errstate(all="ignore"):
+            return bool(entry.when(attrs, inputs))
+    except Exception:  # Such as for a case with no inputs yet. The failure is then reported.
+        return False
+
+
+def _reason(entry: ExpectedFailure) -> str:
+    if entry.evidence == "read":
+        return f"{entry.reason} (Read in the kernel's source, and not seen in a run before.)"
+    return entry.reason

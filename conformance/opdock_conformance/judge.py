@@ -6,7 +6,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from opdock import Kernel, Registry, SchemaError
-from opdock_conformance.assignment import Evidence
+from opdock_conformance.assignment import Assignment, Evidence, Progress
 from opdock_conformance.checks import probes_for
 from opdock_conformance.checks.probe import Probe, Skip
 from opdock_conformance.compare import Failure
@@ -24,11 +24,12 @@ _OUT_OF_MEMORY = (MemoryError, tf.errors.ResourceExhaustedError)
 class Judge:
     """`announce` hears of each case before it runs, so that a crash can be pinned on it."""
 
-    def __init__(self, registry: Registry, options: Options, announce: Callable[[Case], None]):
+    def __init__(self, registry: Registry, options: Options, announce: Callable[[Progress], None]):
         self._registry, self._options, self._announce = registry, options, announce
         self._subject: Subject | None = None
 
-    def judge(self, task: Task, shrinks: bool) -> Evidence:
+    def judge(self, assignment: Assignment) -> Evidence:
+        task, shrinks = assignment.task, not assignment.expected
         subject = self._subject_of(task)
         probe = probes_for(subject)[task.check]
         tolerance = subject.kernel.tolerances.get(task.dtype)
@@ -98,13 +99,13 @@ class Judge:
         """Raises `SchemaError` if the recipe makes no valid call."""
         case = Case(recipe)
         try:
-            self._announce(case)  # Drawing may run a kernel too.
+            self._announce(Progress(None, case))  # Drawing may run a kernel too.
             case = draw(subject, recipe)
         except SchemaError:
             raise
         except Exception as error:
             return case, Failure(f"drawing the case raised {describe(error)}")
-        self._announce(case)
+        self._announce(Progress(None, case))
         if recipe.script is None:
             subject.note(case.with_dtypes(subject.schema))
         try:

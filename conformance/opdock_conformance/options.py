@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from opdock_conformance.results import UsageError
+from opdock_conformance.errors import UsageError
 
 Profile = Literal["quick", "full"]
 

@@ -1,19 +1,17 @@
 """Turns the options into the list of tasks."""
 
 import difflib
-import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 
-import numpy as np
-import tensorflow as tf
-
-from opdock import Backend, Check, Kernel, Registry
-from opdock_conformance import devices
+from opdock import Backend, Check, ExpectedFailure, Kernel, Registry
+from opdock_conformance import devices, environment
+from opdock_conformance.assignment import Plan
 from opdock_conformance.checks import probes_for
+from opdock_conformance.errors import UsageError
+from opdock_conformance.expectations import find_stale
 from opdock_conformance.options import Options, selects_check
-from opdock_conformance.results import FAMILIES, Plan, Result, Task, UsageError
+from opdock_conformance.results import FAMILIES, Result, Task
 from opdock_conformance.sampling.recipes import varied_attrs
 from opdock_conformance.subject import Subject, dtypes_of
 
@@ -24,7 +22,7 @@ class _Place:
     device: str | None
 
 
-def plan(registry: Registry, options: Options) -> Plan:
+def plan(registry: Registry, options: Options, entries: Sequence[ExpectedFailure] = ()) -> Plan:
     asked = _Place(*devices.find(options.device, registry)) if options.device else None
     kernels = _selected_kernels(registry, options)
     tasks = [task for kernel in kernels for task in _tasks(registry, kernel, options, asked)]
@@ -37,12 +35,15 @@ def plan(registry: Registry, options: Options) -> Plan:
     problems = _problems(registry)
     if not problems and not any(_can_be_judged(registry, kernel) for kernel in kernels):
         raise UsageError(_no_reference(kernels[0].op_name) if kernels else "no kernel is selected")
-    everything = Options(profile="full")
+
+    def possible_tasks(op: str) -> list[Task]:
+        everything = Options(profile="full")
+        found = [t for k in registry.kernels(op) for t in _tasks(registry, k, everything, None)]
+        return found + [task for task in tasks if task.op == op]
+
     return Plan(
         # A backend that is absent is reported once for each check, not for each dtype too.
         tasks=list({_skip_key(task): task for task in reversed(tasks)}.values())[::-1],
-        possible=[t for k in registry.kernels() for t in _tasks(registry, k, everything, None)]
-        + tasks,
         expected=[(plugin.name, entry) for plugin, entry in declared],
         attr_values={
             kernel.op_name: {
@@ -52,14 +53,12 @@ def plan(registry: Registry, options: Options) -> Plan:
             for kernel in kernels
         },
         problems=problems,
-        environment={
-            "tensorflow": tf.__version__,
-            "opdock": metadata.version("opdock"),
-            "numpy": np.__version__,
-            "python": platform.python_version(),
-            "platform": platform.platform(),
-            "devices": ", ".join(device.name for device in tf.config.list_logical_devices()),
-        },
+        environment=environment.describe(),
+        stale=find_stale(
+            [*entries, *(entry for _, entry in declared)],
+            {kernel.op_name for kernel in registry.kernels()} | {task.op for task in tasks},
+            possible_tasks,
+        ),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from opdock import OpdockError
-from opdock_conformance.expectations import ExpectedFile
+from opdock_conformance.expected_file import ExpectedFile
 from opdock_conformance.options import Options
 from opdock_conformance.results import BAD, Task
 from opdock_conformance.runner import Run
@@ -81,7 +81,7 @@ class Check(_Item):
         self._run, self._task = run, task
 
     def runtest(self) -> None:
-        (result,) = map(self._run.expectations.apply, self._run.results([self._task]))
+        (result,) = map(self._run.expectations.apply, self._run.findings([self._task]))
         if result.status == "skipped":
             pytest.skip(result.message)
         if result.status == "xfailed":

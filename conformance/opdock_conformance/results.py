@@ -1,21 +1,25 @@
 """The report: what a run found, in the form that is saved as JSON."""
 
 import collections
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
-from opdock import ExpectedFailure, OpdockError
+from opdock_conformance.errors import UsageError
+from opdock_conformance.options import DeclaredTolerance
 
 FAMILIES = ("shapes", "values", "gradients", "placement", "state", "inputs", "modes")
 Status = Literal["passed", "failed", "crashed", "xfailed", "xpassed", "skipped"]
 BAD: tuple[Status, ...] = ("failed", "crashed", "xpassed")
 
 
-class UsageError(OpdockError):
-    """The kit could not run as asked."""
+def _encodable(text: str) -> str:
+    """Escape the surrogates that stand for a file name's non-UTF-8 bytes: JSON cannot hold them."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+_Text = Annotated[str, AfterValidator(_encodable)]
 
 
 class _Record(BaseModel):
@@ -37,6 +41,8 @@ class Task(_Record):
     """The type attributes besides the one that `dtype` gives."""
     checks_version: int = 1
     """The first version of the checks that has this id."""
+    op_family: str = ""
+    """The group of ops, such as `reductions`, under which a long report counts it."""
 
     @property
     def family(self) -> str:
@@ -48,8 +54,8 @@ class Worst(_Record):
 
     tensor: str
     index: list[int]
-    got: str
-    expected: str
+    got: _Text
+    expected: _Text
     error: str
     tolerance: str
 
@@ -57,15 +63,15 @@ class Worst(_Record):
 class Detail(_Record):
     """The case that failed, after shrinking."""
 
-    attrs: dict[str, str]
+    attrs: dict[str, _Text]
     shapes: dict[str, str]
     worst: Worst | None = None
-    script: str
+    script: _Text
 
 
 class Result(Task):
     status: Status
-    message: str = ""
+    message: _Text = ""
     cases: int = 0
     detail: Detail | None = None
     declared_tolerance: tuple[float, float] | None = None
@@ -107,13 +113,17 @@ class Report(_Record):
     format: Literal[1] = 1
     checks_version: int = 1
     """Rises when a check id changes its meaning."""
-    environment: dict[str, str]
+    environment: dict[str, _Text]
     profile: str = "quick"
     seed: int = 0
     results: list[Result]
-    problems: list[str] = []
+    problems: list[_Text] = []
     """Broken plugins and stale expected failures. Each fails the run."""
     unexercised: list[Unexercised] = []
+    notes: list[_Text] = []
+    """What a reader should know of the run, such as which ops were left out."""
+    tolerances: list[DeclaredTolerance] = []
+    """Those that the user's file sets in place of the kit's."""
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -134,17 +144,3 @@ class Report(_Record):
         counts = collections.Counter(result.status for result in self.results)
         order = ("passed", *BAD, "xfailed", "skipped")
         return ", ".join(f"{counts[s]} {s}" for s in order if counts[s] or s in order[:2])
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a run will do. A task that cannot run here is already its skipped `Result`."""
-
-    tasks: list[Task]
-    possible: list[Task]
-    """Every task of every kernel: an expected failure that matches none of them is stale."""
-    expected: list[tuple[str, ExpectedFailure]]
-    """What each plugin expects of its own kernels."""
-    attr_values: dict[str, dict[str, list[str]]]
-    problems: list[str]
-    environment: dict[str, str]

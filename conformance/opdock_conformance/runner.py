@@ -2,18 +2,17 @@
 
 import collections
 import os
-import sys
 from collections.abc import Iterator, Sequence
-from importlib.machinery import PathFinder
-from types import ModuleType
+from dataclasses import replace
 from typing import Self
 
-import cloudpickle
-
-from opdock_conformance.expectations import Expectations, ExpectedFile
+from opdock_conformance.expectations import Expectations, Finding, pattern
+from opdock_conformance.expected_file import ExpectedFile
 from opdock_conformance.options import Options
-from opdock_conformance.results import Report, Result, Task, Unexercised, UsageError
+from opdock_conformance.results import Report, Result, Task, Unexercised
 from opdock_conformance.scripts import with_detail
+from opdock_conformance.workers.launcher import StartMethod
+from opdock_conformance.workers.pickling import pickle_plugins
 from opdock_conformance.workers.pool import Pool
 
 MAX_DEFAULT_JOBS = 8
@@ -28,17 +27,20 @@ class Run:
         plugins: Sequence[object] | None = None,
         jobs: int | None = None,
         expected: ExpectedFile | None = None,
+        start_method: StartMethod = "auto",
     ) -> None:
+        if expected:
+            options = replace(options, tolerances=options.tolerances + expected.tolerances)
         self._options, self._file = options, expected
-        self._pickled_plugins = None if plugins is None else _pickled(plugins)
+        self._pickled_plugins = None if plugins is None else pickle_plugins(plugins)
         self._exercised: dict[tuple[str, str], set[tuple[str, str]]] = collections.defaultdict(set)
-        self._pool = Pool(options, self._pickled_plugins, jobs or _default_jobs())
+        self._pool = Pool(options, self._pickled_plugins, jobs or _default_jobs(), start_method)
         try:
-            self.plan = self._pool.plan()
+            self.plan = self._pool.plan(expected.entries if expected else ())
+            self.expectations = self._read_expectations()
         except BaseException:
             self.close()
             raise
-        self.expectations = Expectations(self.plan, expected)
 
     def __enter__(self) -> Self:
         return self
@@ -49,63 +51,69 @@ class Run:
     def close(self) -> None:
         self._pool.close()
 
-    def results(self, tasks: Sequence[Task]) -> Iterator[Result]:
-        """As they come, and before expected failures are applied."""
-        yield from (task for task in tasks if isinstance(task, Result))
+    def findings(self, tasks: Sequence[Task]) -> Iterator[Finding]:
+        """Run the tasks, and give what each found as it ends."""
+        yield from (Finding(task) for task in tasks if isinstance(task, Result))
         runnable = [task for task in tasks if not isinstance(task, Result)]
-        for evidence in self._pool.run(runnable, lambda task: not self.expectations.reason(task)):
+        for evidence in self._pool.run([self.expectations.assignment(task) for task in runnable]):
+            result = with_detail(evidence, self._options, self._pickled_plugins)
             if evidence.exercised:
-                self._exercised[evidence.result.op, evidence.result.kernel] |= evidence.exercised
-            yield with_detail(evidence, self._options, self._pickled_plugins)
+                self._exercised[result.op, result.kernel] |= evidence.exercised
+            entry = None
+            if evidence.covered_by is not None:
+                entry = self.expectations.entries_for(result)[evidence.covered_by]
+            yield Finding(result, entry, evidence.is_kit_error)
 
-    def report(self, results: Sequence[Result], update_file: bool = False) -> Report:
-        order = {task.id: index for index, task in enumerate(self.plan.tasks)}
-        results = sorted(results, key=lambda result: order[result.id])
-        if self._file and update_file:
-            self._file.update(results, self.plan)
-            self.expectations = Expectations(self.plan, self._file)
+    def results(self, tasks: Sequence[Task]) -> Iterator[Result]:
+        """Run the tasks, and give their results before expected failures are applied."""
+        return (finding.result for finding in self.findings(tasks))
+
+    def update_expected(self, findings: Sequence[Finding]) -> None:
+        """Rewrite the file of expected failures, so that these findings are as expected."""
+        if self._file:
+            self._file.update(self._in_order(findings), self.plan, self._options.checks_version)
+            self.expectations = self._read_expectations()
+
+    def report(self, findings: Sequence[Finding]) -> Report:
         return Report(
+            checks_version=self._options.checks_version,
             environment=self.plan.environment,
             profile=self._options.profile,
             seed=self._options.seed,
-            results=[self.expectations.apply(result) for result in results],
+            results=[self.expectations.apply(finding) for finding in self._in_order(findings)],
             problems=self.problems(),
-            unexercised=[
-                Unexercised(op=op, kernel=kernel, attribute=name, values=missed)
-                for (op, kernel), seen in sorted(self._exercised.items())
-                for name, values in self.plan.attr_values[op].items()
-                if (missed := [value for value in values if (name, value) not in seen])
-            ],
+            unexercised=self._unexercised(),
+            notes=self.plan.notes,
+            tolerances=list(self._options.tolerances),
         )
 
     def problems(self) -> list[str]:
-        return [*self.plan.problems, *self.expectations.stale()]
+        """Broken plugins and stale expected failures."""
+        problems = list(self.plan.problems)
+        for plugin, entry in self.expectations.stale():
+            source = self._file.path if self._file and not plugin else f"plugin {plugin}"
+            problems.append(
+                f"{source}: the expected failure {pattern(entry)} is stale: it matches no check"
+            )
+        return problems
+
+    def _read_expectations(self) -> Expectations:
+        entries = self._file.entries if self._file else ()
+        return Expectations(self.plan, entries, self._options.checks_version)
+
+    def _in_order(self, findings: Sequence[Finding]) -> list[Finding]:
+        order = {task.id: index for index, task in enumerate(self.plan.tasks)}
+        return sorted(findings, key=lambda finding: order[finding.result.id])
+
+    def _unexercised(self) -> list[Unexercised]:
+        found = []
+        for (op, kernel), seen in sorted(self._exercised.items()):
+            for name, values in self.plan.attr_values.get(op, {}).items():
+                if missed := [value for value in values if (name, value) not in seen]:
+                    found.append(Unexercised(op=op, kernel=kernel, attribute=name, values=missed))
+        return found
 
 
 def _default_jobs() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, MAX_DEFAULT_JOBS)
-
-
-def _pickled(plugins: Sequence[object]) -> bytes:
-    """Code that a new process could not import, such as a test's, travels by value."""
-    tops = {name.partition(".")[0] for name in list(sys.modules)}
-    lost = {top for top in tops - sys.stdlib_module_names if not PathFinder.find_spec(top)}
-    modules: list[ModuleType] = [
-        module
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] in lost
-        and str(vars(module).get("__file__") if isinstance(module, ModuleType) else "").endswith(
-            ".py"
-        )
-        and module.__name__ == name
-    ]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return bytes(cloudpickle.dumps(list(plugins)))
-    except Exception as error:
-        raise UsageError(f"the kernel cannot be sent to a worker process: {error}") from error
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)

@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from opdock_conformance.results import UsageError
+from opdock_conformance.errors import UsageError
 from opdock_conformance.scaffold import write_plugin
 
 

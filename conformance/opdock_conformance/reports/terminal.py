@@ -7,14 +7,15 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
+from opdock_conformance.expectations import Finding
 from opdock_conformance.reports import matrix
-from opdock_conformance.results import BAD, Report, Result
+from opdock_conformance.results import BAD, Report
 
 MAX_FAILURES_SHOWN = 20
 _STYLES = {"passed": "green", "xfailed": "yellow", "skipped": "dim", None: "dim"}
 
 
-def track(results: Iterable[Result], total: int) -> Iterator[Result]:
+def track(results: Iterable[Finding], total: int) -> Iterator[Finding]:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, refresh_per_second=2) as progress:

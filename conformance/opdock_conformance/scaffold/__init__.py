@@ -13,7 +13,7 @@ from urllib.request import url2pathname
 import jinja2
 
 import opdock
-from opdock_conformance.results import UsageError
+from opdock_conformance.errors import UsageError
 
 _NAME = re.compile(r"[A-Za-z]([A-Za-z0-9_-]{0,62}[A-Za-z0-9])?")
 _BUILT_IN_KERNELS = ("native", "portable", "emulated")

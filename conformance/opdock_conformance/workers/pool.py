@@ -1,103 +1,155 @@
 """Hands tasks to workers, and turns a worker's death into a result."""
 
-import collections
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 
-from opdock import OpdockError
-from opdock_conformance.assignment import Evidence
+from opdock import ExpectedFailure, OpdockError
+from opdock_conformance.assignment import (
+    Assignment,
+    CrashQuestion,
+    Evidence,
+    Plan,
+    PlanRequest,
+    Progress,
+)
+from opdock_conformance.errors import UsageError
 from opdock_conformance.options import Options
-from opdock_conformance.results import Plan, Result, Task, UsageError
-from opdock_conformance.sampling.cases import Case
-from opdock_conformance.workers.process import ForkServer, Worker
-
-POLL_SECONDS = 0.1
+from opdock_conformance.results import Result
+from opdock_conformance.workers import launcher
+from opdock_conformance.workers.process import POLL_SECONDS, Worker, WorkerLost
+from opdock_conformance.workers.schedule import Schedule
 
 
 @dataclass
-class _Seat:
-    """A worker, with the tasks that it has taken; it is busy with the first."""
+class _Job:
+    """A task that a worker is busy with."""
 
-    worker: Worker | None = None
-    tasks: collections.deque[Task] = field(default_factory=collections.deque)
-    case: Case | None = None
+    assignment: Assignment
+    started: float = field(default_factory=time.monotonic)
+    progress: Progress | None = None
+    expected_crash: Evidence | None = None
+    """The first crash that a narrow entry covers. The task's other cases are running now."""
 
 
 class Pool:
-    def __init__(self, options: Options, pickled_plugins: bytes | None, jobs: int) -> None:
-        self._options, self._pickled_plugins = options, pickled_plugins
-        self._server = ForkServer()
-        self._seats = [_Seat() for _ in range(jobs)]
+    """Workers are known by their number, and start when they are first needed."""
+
+    def __init__(
+        self,
+        options: Options,
+        pickled_plugins: bytes | None,
+        size: int,
+        start_method: launcher.StartMethod = "auto",
+    ) -> None:
+        self._options, self._pickled_plugins, self._size = options, pickled_plugins, size
+        self._launcher = launcher.acquire(start_method)
+        self._workers: dict[int, Worker] = {}
+        self._is_closed = False
 
     def close(self) -> None:
-        self._server.close()
-        for seat in self._seats:
-            if seat.worker:
-                seat.worker.close()
-
-    def plan(self) -> Plan:
-        worker = self._worker(self._seats[0])
-        worker.send(None)
-        while not worker.connection.poll(POLL_SECONDS):
-            if cause := worker.overrun():
-                raise UsageError(f"loading the plugins failed: {cause}")
+        if self._is_closed:
+            return
+        self._is_closed = True
         try:
-            answer: Plan | OpdockError = worker.receive()
-        except EOFError:
-            raise UsageError(f"loading the plugins failed: {worker.end()}") from None
+            for number in list(self._workers):
+                self._dismiss(number)
+        finally:
+            launcher.release(self._launcher)
+
+    def plan(self, entries: Sequence[ExpectedFailure]) -> Plan:
+        if self._launcher.start_method == "spawn":  # Let them all import TensorFlow at once.
+            for number in range(self._size):
+                self._worker(number)
+        try:
+            answer: Plan | OpdockError = self._worker(0).ask(PlanRequest(tuple(entries)))
+        except WorkerLost as lost:
+            raise UsageError(f"loading the plugins failed: {lost}") from None
         if isinstance(answer, OpdockError):
             raise answer
         return answer
 
-    def run(self, tasks: Sequence[Task], shrinks: Callable[[Task], bool]) -> Iterator[Evidence]:
-        """Evidence for each task, in the order in which they end."""
-        # One kernel's tasks of one family share traces and differences, so one worker takes them.
-        groups = itertools.groupby(tasks, key=lambda t: (t.op, t.kernel, t.dtype, t.family))
-        # The modes take longest, and at the end they would keep one worker busy alone.
-        longest_first = sorted((list(g) for _, g in groups), key=lambda g: g[0].family != "modes")
-        waiting = collections.deque(longest_first)
+    def run(self, assignments: Sequence[Assignment]) -> Iterator[Evidence]:
+        """Evidence for each assignment, in the order in which they end."""
+        schedule = Schedule(assignments, self._size)
+        jobs: dict[int, _Job] = {}
 
-        def advance(seat: _Seat) -> None:
-            if not seat.tasks and waiting:
-                seat.tasks.extend(waiting.popleft())
-            if seat.tasks:
-                seat.case = None
-                self._worker(seat).send((seat.tasks[0], shrinks(seat.tasks[0])))
+        def start_next(number: int) -> None:
+            if assignment := schedule.next_for(number):
+                self._worker(number).send(assignment)
+                jobs[number] = _Job(assignment)
 
-        for seat in self._seats:
-            advance(seat)
-        while busy := [seat for seat in self._seats if seat.tasks]:
-            ready = wait([self._worker(seat).connection for seat in busy], POLL_SECONDS)
-            for seat in busy:
-                if evidence := self._hear(seat, self._worker(seat).connection in ready):
-                    seat.tasks.popleft()
-                    advance(seat)
-                    yield evidence
-
-    def _hear(self, seat: _Seat, has_spoken: bool) -> Evidence | None:
-        worker, task = self._worker(seat), seat.tasks[0]
-        if not has_spoken:
-            cause = worker.overrun()
-            return self._crash(seat, cause) if cause else None
+        for number in range(self._size):
+            start_next(number)
         try:
-            message = worker.receive()
-        except EOFError:
-            return self._crash(seat, None)
-        if isinstance(message, Case):
-            seat.case = message
+            while jobs:
+                ready = wait([self._workers[number].connection for number in jobs], POLL_SECONDS)
+                for number, job in list(jobs.items()):
+                    evidence = self._follow(number, job, self._workers[number].connection in ready)
+                    if evidence:
+                        del jobs[number]
+                        yield evidence
+                        start_next(number)
+        finally:
+            for number in jobs:  # Their answers would be taken for those of a later call.
+                self._dismiss(number)
+
+    def _follow(self, number: int, job: _Job, has_message: bool) -> Evidence | None:
+        """Take a worker's next message or check its health. Gives the evidence of a job's end."""
+        worker = self._workers[number]
+        try:
+            if not has_message:
+                worker.enforce_limits()
+                return None
+            message: Progress | Evidence | OpdockError = worker.receive()
+        except WorkerLost as lost:
+            self._dismiss(number)
+            return self._after_crash(number, job, str(lost))
+
+        if isinstance(message, Progress):
+            job.progress = message
             return None
+        if worker.has_grown():
+            self._dismiss(number)
         if isinstance(message, OpdockError):
-            return Evidence(Result.of(task, "failed", str(message)))
-        evidence: Evidence = message
-        return evidence
+            failed = Result.of(job.assignment.task, "failed", str(message))
+            return Evidence(failed, is_kit_error=True)
+        if job.expected_crash and message.result.status in ("passed", "skipped"):
+            return replace(job.expected_crash, exercised=message.exercised)
+        return message
 
-    def _crash(self, seat: _Seat, cause: str | None) -> Evidence:
-        message, seat.worker = self._worker(seat).end(cause), None
-        return Evidence(Result.of(seat.tasks[0], "crashed", message), seat.case)
+    def _after_crash(self, number: int, job: _Job, message: str) -> Evidence | None:
+        """The evidence of a crash, or None if the task starts again without the expected case."""
+        assignment, progress = job.assignment, job.progress
+        seconds = round(time.monotonic() - job.started, 3)
+        crashed = Result.of(assignment.task, "crashed", message, seconds=seconds)
+        evidence = Evidence(crashed, progress.case if progress else None)
 
-    def _worker(self, seat: _Seat) -> Worker:
-        if seat.worker is None:
-            seat.worker = Worker(self._server, self._pickled_plugins, self._options)
-        return seat.worker
+        only_narrow = assignment.expected and all(e.is_narrow for e in assignment.expected)
+        if not only_narrow or progress is None:
+            return evidence
+        if progress.number is None or progress.number in assignment.crashed:
+            return evidence
+        try:
+            index = self._worker(number).ask(CrashQuestion(assignment.expected, message, progress))
+        except WorkerLost:
+            self._dismiss(number)
+            return evidence
+        if index is None:
+            return evidence
+
+        job.expected_crash = job.expected_crash or replace(evidence, covered_by=index)
+        job.assignment = replace(assignment, crashed=(*assignment.crashed, progress.number))
+        job.progress = None
+        self._worker(number).send(job.assignment)
+        return None
+
+    def _worker(self, number: int) -> Worker:
+        if number not in self._workers:
+            self._workers[number] = Worker(self._launcher, self._pickled_plugins, self._options)
+        return self._workers[number]
+
+    def _dismiss(self, number: int) -> None:
+        if worker := self._workers.pop(number, None):
+            worker.close()

@@ -1,129 +1,123 @@
-"""The parent's view of the fork server and of one worker."""
+"""The parent's view of one worker process."""
 
 import contextlib
 import os
 import signal
-import socket
-import subprocess
 import sys
-import tempfile
 import time
 from multiprocessing import Pipe
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
 import psutil
 
 from opdock_conformance.options import Options
-from opdock_conformance.results import UsageError
+from opdock_conformance.workers.launcher import Launcher
+from opdock_conformance.workers.output import OutputTail
 
-LOG_TAIL = 1200
-# With the collector off, TensorFlow's import is a fifth quicker. The server turns it on again.
-_START = f"import gc; gc.disable(); from {__package__}.server import main; main()"
-_ENVIRONMENT = {
-    "TF_CPP_MIN_LOG_LEVEL": "2",
-    # New memory is filled with junk, so that an output which is never written always shows.
-    "MALLOC_PERTURB_": "191",
-    "MallocPreScribble": "1",
-}
+POLL_SECONDS = 0.1
+START_SECONDS = 120
+"""The time for loading TensorFlow and the plugins, which is no part of the first case."""
+MAX_GROWTH_BYTES = 500 * 2**20
 
 
-class ForkServer:
-    def __init__(self) -> None:
-        if not hasattr(os, "fork"):
-            raise UsageError("the conformance kit needs fork: use Linux, macOS or WSL")
-        self._control, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        with theirs:
-            # In a session of its own, so that Ctrl-C reaches the parent alone.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                start_new_session=True,
-                env={**os.environ, **_ENVIRONMENT},
-            )
-
-    def fork(self, channel: int, log: int) -> int:
-        return self._ask(b"fork", [channel, log])
-
-    def reap(self, pid: int) -> int:
-        return self._ask(str(pid).encode(), [])
-
-    def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._control.close()
-        self._log.close()
-
-    def _ask(self, message: bytes, descriptors: list[int]) -> int:
-        try:
-            socket.send_fds(self._control, [message], descriptors)
-            return int(self._control.recv(32))
-        except (OSError, ValueError):
-            raise UsageError(f"the kit's workers cannot start: {_tail(self._log)}") from None
+class WorkerLost(Exception):
+    """The worker died, or passed a limit and was killed. The message says how."""
 
 
 class Worker:
-    def __init__(self, server: ForkServer, pickled_plugins: bytes | None, options: Options) -> None:
-        self._server, self._options = server, options
+    def __init__(self, launcher: Launcher, pickled_plugins: bytes | None, options: Options) -> None:
+        self._launcher, self._options = launcher, options
         self.connection, theirs = Pipe()
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        with theirs:
-            self._process = psutil.Process(server.fork(theirs.fileno(), self._log.fileno()))
-        self._heard = time.monotonic()
+        output_reader, output_writer = os.pipe()
+        self._output = OutputTail(output_reader)
+        try:
+            self._process = psutil.Process(launcher.start_worker(theirs.fileno(), output_writer))
+        finally:
+            theirs.close()
+            os.close(output_writer)
+        self._last_message = self._last_inspection = time.monotonic()
+        self._first_memory: int | None = None
         self._is_ready = False
-        self.send((sys.path, pickled_plugins, options))
+        self.send((Path.cwd(), sys.path, pickled_plugins, options))
 
     def send(self, request: object) -> None:
-        self._log.truncate(0)
-        self._heard = time.monotonic()
+        if self._is_ready:  # Until then, the output may say why it could not start.
+            self._output.clear()
+        self._last_message = time.monotonic()
         with contextlib.suppress(OSError):  # If it has died, `receive` says so.
             self.connection.send(request)
 
+    def ask(self, request: object) -> Any:
+        """Send a request that has one answer, and wait for it. Raises `WorkerLost`."""
+        self.send(request)
+        while not self.connection.poll(POLL_SECONDS):
+            self.enforce_limits()
+        return self.receive()
+
     def receive(self) -> Any:
-        """Raises `EOFError` if the worker has died."""
+        """The next message. Raises `WorkerLost`."""
         try:
             message = self.connection.recv()
-        except OSError as error:
-            raise EOFError from error
-        self._heard, self._is_ready = time.monotonic(), True
+        except (EOFError, OSError):
+            raise self._death() from None
+        self._last_message, self._is_ready = time.monotonic(), True
         return message
 
-    def overrun(self) -> str | None:
-        """The limit that the worker has passed, if any."""
-        # Loading the plugins is no part of the first case.
-        timeout = self._options.timeout if self._is_ready else max(self._options.timeout, 120)
-        if time.monotonic() - self._heard > timeout:
-            return f"it hung: one case took more than {timeout:g} s"
-        with contextlib.suppress(psutil.Error):
-            if self._process.memory_info().rss > self._options.memory * 2**30:
-                return (
-                    f"it ran out of memory: the process took more than {self._options.memory:g} GiB"
-                )
-        return None
+    def enforce_limits(self) -> None:
+        """Raise `WorkerLost` if it has died, hangs or holds too much memory."""
+        now = time.monotonic()
+        if now - self._last_inspection < POLL_SECONDS:
+            return
+        self._last_inspection = now
+        # A process that the kernel forked keeps the connection open after the worker's death.
+        if self._has_died() and not self.connection.poll():
+            raise self._death()
+        timeout = self._options.timeout
+        if not self._is_ready:
+            timeout = max(timeout, START_SECONDS)
+        if now - self._last_message > timeout:
+            self.close()
+            raise WorkerLost(f"it hung: one case took more than {timeout:g} s")
+        if self._memory() > self._options.memory * 2**30:
+            self.close()
+            raise WorkerLost(
+                f"it ran out of memory: the process took more than {self._options.memory:g} GiB"
+            )
 
-    def end(self, cause: str | None = None) -> str:
-        """Stop the worker if it still runs, and say how it ended."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._process.kill()
-        code = self._server.reap(self._process.pid)
-        how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
-        output = _tail(self._log)
-        self.close()
-        return cause or f"the process died with {how}\n{output}".strip()
+    def has_grown(self) -> bool:
+        """Whether to replace it between two tasks: TensorFlow frees few traces and programs."""
+        memory = self._memory()
+        if self._first_memory is None:
+            self._first_memory = memory
+        room = self._options.memory * 2**30 - self._first_memory
+        return memory - self._first_memory > min(MAX_GROWTH_BYTES, room / 2)
 
     def close(self) -> None:
+        if not self.connection.closed and self._launcher.is_usable:
+            self._launcher.end_worker(self._process.pid)
         self.connection.close()
-        self._log.close()
+
+    def _death(self) -> WorkerLost:
+        self.connection.close()
+        code = self._launcher.end_worker(self._process.pid)
+        return WorkerLost(f"the process died with {_cause(code)}\n{self._output.text()}".strip())
+
+    def _has_died(self) -> bool:
+        try:
+            return bool(self._process.status() == psutil.STATUS_ZOMBIE)
+        except psutil.Error:
+            return True
+
+    def _memory(self) -> int:
+        try:
+            return int(self._process.memory_info().rss)
+        except psutil.Error:
+            return 0
 
 
-def _tail(log: IO[bytes]) -> str:
-    """The end of a log, less the stack frames outside the kernel's own code."""
-    log.seek(max(0, log.seek(0, os.SEEK_END) - 2**16))
-    text = log.read().decode(errors="replace").partition("\nExtension modules:")[0]
-    noise = ("opdock_conformance", "/opdock/", "<frozen", "Current thread 0x", "Stack (most")
-    lines = [line for line in text.splitlines() if line and not any(n in line for n in noise)]
-    return "\n".join(lines)[-LOG_TAIL:]
+def _cause(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exit code {exit_code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return names.get(-exit_code, f"signal {-exit_code}")  # Real-time signals have no names.

@@ -1,69 +1,100 @@
-"""The fork server. It imports TensorFlow once, so that a dead worker is replaced in a moment."""
+"""The process that starts workers, and ends them when the parent is gone.
 
-import faulthandler
+With the start method "fork" it imports TensorFlow once, so that a new worker is ready in a moment.
+`multiprocessing`'s own fork server is no use here: each of its workers imports the user's script
+again, and it cannot be given an environment of its own.
+"""
+
+import contextlib
 import gc
+import importlib
 import os
-import pickle
 import signal
 import socket
 import sys
-import traceback
-from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from opdock import OpdockError, Registry, default_registry
-from opdock_conformance import devices
-from opdock_conformance.judge import Judge
-from opdock_conformance.planning import plan
+WORKER_MODULE = f"{__package__}.worker"
+START_WORKER = b"start"
 
 
-def serve(control: socket.socket) -> NoReturn:
-    """Two descriptors ask for a new worker, and a process id for how that worker ended."""
+def main() -> NoReturn:
+    """Answer requests until the parent closes the socket.
+
+    `START_WORKER` comes with the worker's channel and output, and is answered with its process id.
+    A process id asks to end that worker, and is answered with its exit code.
+    """
+    control, start_method = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
+    if start_method == "fork":
+        import_tensorflow()
+    workers: set[int] = set()
     try:
         while True:
-            message, descriptors, _, _ = socket.recv_fds(control, 32, 2)
-            if not descriptors:
-                answer = os.waitstatus_to_exitcode(os.waitpid(int(message), 0)[1])
-            elif (answer := os.fork()) == 0:
-                control.close()
-                _work(*descriptors)
+            request, descriptors, _, _ = socket.recv_fds(control, 32, 2)
+            if not request:
+                break
+            if request == START_WORKER:
+                answer = (
+                    _fork(control, *descriptors) if start_method == "fork" else _spawn(*descriptors)
+                )
+                workers.add(answer)
+            else:
+                workers.remove(int(request))
+                answer = _end(int(request))
             for descriptor in descriptors:
                 os.close(descriptor)
             control.sendall(str(answer).encode())
     finally:
-        # The parent is gone, however it went. This process leads its own group.
-        os.killpg(os.getpid(), signal.SIGKILL)
+        for pid in workers:
+            _end(pid)
+    os._exit(0)  # Python's own clean-up of TensorFlow takes a second.
 
 
-def _work(channel: int, log: int) -> NoReturn:
-    try:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log, stream.fileno())
-        faulthandler.enable(all_threads=False)
-        _answer(Connection(channel))
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
-
-
-def _answer(parent: Connection) -> None:
-    sys.path[:], pickled_plugins, options = parent.recv()
-    devices.configure()
-    # Plugins load only now: one that starts TensorFlow's runtime must not do so before the fork.
-    registry = Registry(pickle.loads(pickled_plugins)) if pickled_plugins else default_registry()
-    judge = Judge(registry, options, announce=parent.send)
-    while True:
-        request = parent.recv()
-        try:
-            parent.send(plan(registry, options) if request is None else judge.judge(*request))
-        except OpdockError as error:
-            parent.send(error)
-
-
-def main() -> NoReturn:
+def import_tensorflow() -> None:
+    """Import it with the rest of the worker's code, and keep the garbage collector off them."""
+    gc.disable()  # The import is a fifth quicker without it.
+    importlib.import_module(WORKER_MODULE)
     # Tracing makes many objects, and each full collection would walk all of TensorFlow's too.
     gc.freeze()
     gc.set_threshold(50_000)
     gc.enable()
-    serve(socket.socket(fileno=int(sys.argv[1])))
+
+
+def run_worker(channel: int) -> NoReturn:
+    sys.modules[WORKER_MODULE].main(channel)
+    os._exit(1)
+
+
+def _fork(control: socket.socket, channel: int, output: int) -> int:
+    pid = os.fork()
+    if pid == 0:
+        os.setpgid(0, 0)
+        control.close()
+        os.dup2(output, sys.stdout.fileno())
+        os.dup2(output, sys.stderr.fileno())
+        run_worker(channel)
+    return pid
+
+
+def _spawn(channel: int, output: int) -> int:
+    code = f"import {__name__} as server; server.import_tensorflow(); server.run_worker({channel})"
+    os.set_inheritable(channel, True)
+    return os.posix_spawn(
+        sys.executable,
+        [sys.executable, "-P", "-u", "-c", code],
+        os.environ,
+        file_actions=[
+            (os.POSIX_SPAWN_DUP2, output, sys.stdout.fileno()),
+            (os.POSIX_SPAWN_DUP2, output, sys.stderr.fileno()),
+            (os.POSIX_SPAWN_CLOSE, int(sys.argv[1])),
+        ],
+        setpgroup=0,
+    )
+
+
+def _end(pid: int) -> int:
+    """Kill a worker with the processes that its kernels started, and give its exit code."""
+    for kill in (os.kill, os.killpg):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -1,0 +1,43 @@
+"""Decides which worker gets which task."""
+
+import collections
+from collections.abc import Sequence
+
+from opdock_conformance.assignment import Assignment
+
+_COST_OF_TRACING = 5
+
+
+class Schedule:
+    """Keeps a kernel's tasks with one worker, where they share traces, until another is idle."""
+
+    def __init__(self, assignments: Sequence[Assignment], workers: int) -> None:
+        groups = collections.defaultdict(list)
+        for assignment in assignments:
+            groups[assignment.task.op, assignment.task.kernel].append(assignment)
+        # A long group at the end would keep one worker busy alone.
+        self._waiting = collections.deque(sorted(groups.values(), key=_cost, reverse=True))
+        self._queues: list[list[Assignment]] = [[] for _ in range(workers)]
+
+    def next_for(self, worker: int) -> Assignment | None:
+        queue = self._queues[worker]
+        if not queue:
+            queue += self._waiting.popleft() if self._waiting else self._take_from_busiest()
+        return queue.pop(0) if queue else None
+
+    def _take_from_busiest(self) -> list[Assignment]:
+        """The later half of the longest queue, cut between dtypes or else between families."""
+        queue = max(self._queues, key=_cost)
+        tasks = [assignment.task for assignment in queue]
+        places = range(1, len(tasks))
+        cuts = [i for i in places if tasks[i - 1].dtype != tasks[i].dtype]
+        cuts = cuts or [i for i in places if tasks[i - 1].family != tasks[i].family]
+        if not cuts:
+            return []
+        cut = min(cuts, key=lambda i: abs(2 * i - len(tasks)))
+        taken, queue[cut:] = queue[cut:], []
+        return taken
+
+
+def _cost(assignments: Sequence[Assignment]) -> int:
+    return sum(_COST_OF_TRACING if a.task.family == "modes" else 1 for a in assignments)

@@ -1,0 +1,67 @@
+"""What a worker process does: it loads the plugins, and then answers the parent's requests."""
+
+import faulthandler
+import os
+import pickle
+import sys
+import time
+import traceback
+from dataclasses import replace
+from multiprocessing.connection import Connection
+
+from opdock import OpdockError, Registry, default_registry
+from opdock_conformance import devices
+from opdock_conformance.assignment import Assignment, CrashQuestion, Evidence, PlanRequest
+from opdock_conformance.expectations import covering
+from opdock_conformance.judge import Judge
+from opdock_conformance.planning import plan
+from opdock_conformance.workers.pickling import with_sealed_condition
+
+
+def main(channel: int) -> None:
+    os.set_inheritable(channel, False)
+    faulthandler.enable(all_threads=False)
+    try:
+        _answer_requests(Connection(channel))
+    except BaseException:
+        traceback.print_exc()
+
+
+def _answer_requests(parent: Connection) -> None:
+    folder, sys.path[:], pickled_plugins, options = parent.recv()
+    os.chdir(folder)
+    devices.configure()
+    # Plugins load only now: one that starts TensorFlow's runtime must not do so before the fork.
+    registry = Registry(pickle.loads(pickled_plugins)) if pickled_plugins else default_registry()
+    judge = Judge(registry, options, announce=parent.send)
+    own_pid = os.getpid()
+    while True:
+        request = parent.recv()
+        answer: object
+        try:
+            if isinstance(request, PlanRequest):
+                made = plan(registry, options, request.entries)
+                sealed = [(owner, with_sealed_condition(entry)) for owner, entry in made.expected]
+                answer = replace(made, expected=sealed)
+            elif isinstance(request, CrashQuestion):
+                answer = _covering_index(request)
+            else:
+                answer = _judge_and_time(judge, request)
+        except OpdockError as error:
+            answer = error
+        if os.getpid() != own_pid:  # A kernel forked, and its child came back here.
+            return
+        parent.send(answer)
+
+
+def _judge_and_time(judge: Judge, assignment: Assignment) -> Evidence:
+    start = time.perf_counter()
+    evidence = judge.judge(assignment)
+    seconds = round(time.perf_counter() - start, 3)
+    return replace(evidence, result=evidence.result.changed(seconds=seconds))
+
+
+def _covering_index(question: CrashQuestion) -> int | None:
+    progress = question.progress
+    entry = covering(question.expected, question.message, progress.attrs, progress.case.inputs)
+    return None if entry is None else question.expected.index(entry)
