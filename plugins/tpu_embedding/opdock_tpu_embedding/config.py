@@ -40,6 +40,11 @@ class Table:
         return len(self.algorithm.slots) + self.accumulates
 
     @property
+    def updates_every_row(self) -> bool:
+        """Whether a step also changes the rows that it did not look up."""
+        return bool(self.optimization.adam.use_non_lazy_adam)
+
+    @property
     def hyperparameters(self) -> Message:
         return getattr(self.optimization, self.algorithm.field)
 
@@ -292,12 +297,9 @@ def _check_optimization(optimization: Message, accumulates: bool, at: str) -> No
     for name in ("clipping_limits", "gradient_clipping_limits"):
         lower, upper = bounds(getattr(optimization, name))
         _require(lower <= upper, f"{at}.{name}", [lower, upper], "lower <= upper")
-    for name, used in (
-        ("gradient_clipping_limits", optimization.gradient_clipping_limits.ListFields()),
-        ("adam.use_non_lazy_adam", optimization.adam.use_non_lazy_adam),
-    ):
+    if optimization.gradient_clipping_limits.ListFields():
         status = f"{at}.gradient_accumulation_status"
-        _require(accumulates or not used, status, "DISABLED", f"ENABLED, which {name} needs")
+        _require(accumulates, status, "DISABLED", "ENABLED, which gradient_clipping_limits needs")
     if (quantization := optimization.simulated_quantization).enabled:
         at, buckets = f"{at}.simulated_quantization", quantization.num_buckets
         lower, upper = bounds(quantization.clipping_limits)

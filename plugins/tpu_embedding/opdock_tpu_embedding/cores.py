@@ -33,6 +33,8 @@ class Caller:
     chosen_core: int | None
     replica: int
     """The strategy's replica, or else the device's index."""
+    in_run: bool
+    """Whether it was called inside `strategy.run`."""
 
     @classmethod
     def current(cls) -> "Caller":
@@ -45,7 +47,7 @@ class Caller:
         replica = tf.get_static_value(context.replica_id_in_sync_group) if context else None
         if replica is None:
             replica = tf.DeviceSpec.from_string(device).device_index or 0
-        return cls(device, _chosen.get(), int(replica))
+        return cls(device, _chosen.get(), int(replica), in_run=context is not None)
 
     def core(self, config: Config) -> int:
         if self.chosen_core is None:

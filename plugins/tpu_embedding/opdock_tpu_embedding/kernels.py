@@ -1,7 +1,8 @@
 """The `emulated` kernels. Each hands its inputs to the engine, now or when its graph runs."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +13,7 @@ from opdock_tpu_embedding.config import Config, check_count, parse_config, seria
 from opdock_tpu_embedding.cores import Caller
 from opdock_tpu_embedding.emulator import Emulator
 from opdock_tpu_embedding.engine import batches
+from opdock_tpu_embedding.engine.machine import CoreBatch
 from opdock_tpu_embedding.launch import Tensors, on_engine
 
 Done: TypeAlias = tf.Operation | None
@@ -128,27 +130,54 @@ def retrieve_all(
     )
 
 
-def _enqueue(
-    op: str,
-    decode: Callable[[Config, Sequence[batches.Entry]], Sequence[batches.Lookup]],
-    lists: tuple[Tensors, Tensors, Tensors],
-    mode_override: tf.Tensor,
-    device_ordinal: int | tf.Tensor,
-) -> Done:
-    for other in lists:
-        check_count(f"{op}: a list's length", len(other), len(lists[1]), "that of the ids' list")
+class EnqueueInputs(NamedTuple):
+    """The tensors of one Enqueue op, whatever that op calls them."""
 
-    def action(
-        emulator: Emulator, caller: Caller, mode: tf.Tensor, ordinal: tf.Tensor, *lists: Tensors
-    ) -> None:
+    indices: Tensors
+    ids: Tensors
+    weights: Tensors
+    mode_override: tf.Tensor | str
+    device_ordinal: tf.Tensor | int
+
+    def as_tensors(self) -> "EnqueueInputs":
+        lists = [_tensors(values) for values in (self.indices, self.ids, self.weights)]
+        return EnqueueInputs(*lists, *_tensors([self.mode_override, self.device_ordinal]))
+
+
+Decode: TypeAlias = Callable[[Config, Sequence[batches.Entry]], Sequence[batches.Lookup]]
+
+
+def _enqueue(op: str, decode: Decode, *per_core: EnqueueInputs) -> Done:
+    """Queues a batch on each of one or more cores. If one batch is refused, none is queued."""
+    for inputs in per_core:
+        for other in (inputs.indices, inputs.weights):
+            expected = len(inputs.ids)
+            check_count(f"{op}: a list's length", len(other), expected, "that of the ids' list")
+
+    def decoded(config: Config, caller: Caller, inputs: EnqueueInputs) -> CoreBatch:
+        ordinal = np.asarray(inputs.device_ordinal)
+        check_count("the size of device_ordinal", ordinal.size, 1, "a scalar")
+        core = caller.core_at(config, ordinal.item())
+        entries = [
+            batches.Entry(np.array(indices), np.array(ids), np.array(weights))
+            for indices, ids, weights in zip(
+                inputs.indices, inputs.ids, inputs.weights, strict=True
+            )
+        ]
+        mode_override = tf.convert_to_tensor(inputs.mode_override).numpy()
+        return CoreBatch(core, mode_override, decode(config, entries))
+
+    def action(emulator: Emulator, caller: Caller, *per_core: EnqueueInputs) -> None:
         machine = emulator.machine()
-        check_count("the size of device_ordinal", ordinal.shape.num_elements(), 1, "a scalar")
-        core = caller.core_at(machine.config, ordinal.numpy().item())
-        entries = [batches.Entry(*map(np.array, entry)) for entry in zip(*lists, strict=True)]
-        machine.enqueue(core, mode.numpy(), decode(machine.config, entries))
+        machine.enqueue(caller, [decoded(machine.config, caller, inputs) for inputs in per_core])
 
-    scalars = _tensors([mode_override, device_ordinal])
-    return on_engine(op, action, [*scalars, *map(_tensors, lists)])
+    return on_engine(op, action, [inputs.as_tensors() for inputs in per_core])
+
+
+def enqueue_on_cores(per_core: Sequence[EnqueueInputs], combiners: Sequence[str]) -> Done:
+    """An EnqueueTPUEmbeddingArbitraryTensorBatch op for each core, all or nothing."""
+    decode = functools.partial(batches.by_output, combiners=combiners, rank_1_is_splits=True)
+    return _enqueue("EnqueueTPUEmbeddingArbitraryTensorBatch", decode, *per_core)
 
 
 def enqueue_integer_batch(
@@ -158,9 +187,7 @@ def enqueue_integer_batch(
     return _enqueue(
         "EnqueueTPUEmbeddingIntegerBatch",
         lambda config, entries: batches.by_output(config, entries, (), rank_1_is_splits=False),
-        (nothing, batch, nothing),
-        mode_override,
-        device_ordinal,
+        EnqueueInputs(nothing, batch, nothing, mode_override, device_ordinal),
     )
 
 
@@ -179,8 +206,10 @@ def by_output_kernel(op: str, indices: str, *, rank_1_is_splits: bool) -> Callab
         def decode(config: Config, entries: Sequence[batches.Entry]) -> Sequence[batches.Lookup]:
             return batches.by_output(config, entries, combiners, rank_1_is_splits=rank_1_is_splits)
 
-        lists = first[indices], embedding_indices, aggregation_weights
-        return _enqueue(op, decode, lists, mode_override, device_ordinal)
+        inputs = EnqueueInputs(
+            first[indices], embedding_indices, aggregation_weights, mode_override, device_ordinal
+        )
+        return _enqueue(op, decode, inputs)
 
     return enqueue
 
@@ -211,8 +240,10 @@ def by_feature_kernel(op: str, indices: str, *, ragged: bool) -> Callable[..., D
                 ragged=ragged,
             )
 
-        lists = first[indices], embedding_indices, aggregation_weights
-        return _enqueue(op, decode, lists, mode_override, device_ordinal)
+        inputs = EnqueueInputs(
+            first[indices], embedding_indices, aggregation_weights, mode_override, device_ordinal
+        )
+        return _enqueue(op, decode, inputs)
 
     return enqueue
 
@@ -222,7 +253,7 @@ def receive(*, num_outputs: int, config: bytes) -> list[tf.Tensor]:
     parsed.check_output_count("num_outputs", num_outputs)
 
     def action(emulator: Emulator, caller: Caller) -> Tensors:
-        return emulator.machine(parsed).receive(caller.core(parsed) // parsed.cores_per_replica)
+        return emulator.machine(parsed).receive(caller)
 
     outputs = on_engine("RecvTPUEmbeddingActivations", action, (), [tf.float32] * num_outputs)
     return _shaped(outputs, parsed.activation_shapes())
@@ -232,8 +263,7 @@ def send(*, inputs: Tensors, learning_rates: Tensors, config: bytes) -> Done:
     parsed = parse_config(config)
 
     def action(emulator: Emulator, caller: Caller, gradients: Tensors, rates: Tensors) -> None:
-        replica = caller.core(parsed) // parsed.cores_per_replica
-        emulator.machine(parsed).send(replica, gradients, rates)
+        emulator.machine(parsed).send(caller, gradients, rates)
 
     lists = [_tensors(inputs, tf.float32), _tensors(learning_rates, tf.float32)]
     return on_engine("SendTPUEmbeddingGradients", action, lists)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from opdock import OpdockError
+from opdock.extend import HeldSignals
 from opdock_tpu_embedding import devices
 from opdock_tpu_embedding._tf_private import ResourceVariable
 from opdock_tpu_embedding.cores import Caller
@@ -27,7 +28,8 @@ def on_engine(
 
     def run(*values: tf.Tensor) -> Tensors | None:
         try:
-            with locked() as emulator, tf.device(devices.host_cpu()):
+            # Ctrl-C waits for the action, which would otherwise apply half a step.
+            with HeldSignals(), locked() as emulator, tf.device(devices.host_cpu()):
                 return action(emulator, caller, *tf.nest.pack_sequence_as(inputs, values))
         except OpdockError as error:
             raise type(error)(f"{op}: {error}") from None

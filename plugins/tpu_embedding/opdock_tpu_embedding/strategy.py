@@ -1,8 +1,9 @@
-"""A stand-in for TPUStrategy, under which TensorFlow's TPUEmbedding class runs on the emulator."""
+"""Replaces TPUStrategy, so that TensorFlow's TPUEmbedding class runs on the emulator."""
 
 import functools
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,11 +14,17 @@ from opdock_tpu_embedding import kernels
 from opdock_tpu_embedding._tf_private import tpu_embedding_v2, tpu_embedding_v2_utils
 from opdock_tpu_embedding.algorithms import WITH_OWN_OPS
 from opdock_tpu_embedding.config import serialize
+from opdock_tpu_embedding.cores import Caller
+from opdock_tpu_embedding.emulator import Emulator
+from opdock_tpu_embedding.launch import Tensors, on_engine
 
 MAX_CORES = 256
 
 _sent_names: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 """For each replica of one `strategy.run`, the names that it has given to `apply_gradients`."""
+
+_collected: ContextVar[list[kernels.EnqueueInputs]] = ContextVar("tpu_embedding_collected")
+"""Each core's part of the batch, while `TPUEmbedding.enqueue` runs."""
 
 
 class EmulatedTPUStrategy(tf.distribute.MirroredStrategy):  # type: ignore[misc]
@@ -35,7 +42,38 @@ class EmulatedTPUStrategy(tf.distribute.MirroredStrategy):  # type: ignore[misc]
         super().__init__(_logical_cpus(num_cores), tf.distribute.ReductionToOneDevice())
         self.extended.num_hosts = 1
         self.extended.num_replicas_per_host = num_cores
+        self.extended.call_for_each_replica = _all_or_nothing(self.extended.call_for_each_replica)
         _redirect_tpu_embedding()
+
+
+def _all_or_nothing(call_for_each_replica: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps what `strategy.run` calls, so that a run that fails on one core is dropped on all."""
+
+    @functools.wraps(call_for_each_replica)
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # A graph cannot catch an error. So a run starts by dropping one that never finished.
+        on_engine("StartRun", _drop_failed_run)
+        try:
+            results = call_for_each_replica(*args, **kwargs)
+        except BaseException:
+            if tf.executing_eagerly():
+                on_engine("FailRun", _drop_failed_run)
+            raise
+        on_engine("FinishRun", _finish_run)
+        return results
+
+    return run
+
+
+def _drop_failed_run(emulator: Emulator, _: Caller) -> None:
+    if emulator.is_configured:
+        emulator.machine().drop_failed_run()
+
+
+def _finish_run(emulator: Emulator, _: Caller) -> None:
+    if emulator.is_configured:
+        emulator.machine().finish_run()
 
 
 def _logical_cpus(count: int) -> list[str]:
@@ -87,9 +125,7 @@ def _emulated_tpu_ops() -> SimpleNamespace:
         per_table[f"retrieve_{suffix}"] = kernels.retrieve_kernel(algorithm)
     return SimpleNamespace(
         is_tpu_embedding_initialized=kernels.is_initialized,
-        enqueue_tpu_embedding_arbitrary_tensor_batch=kernels.EMULATED[
-            "EnqueueTPUEmbeddingArbitraryTensorBatch"
-        ],
+        enqueue_tpu_embedding_arbitrary_tensor_batch=_collect_for_core,
         recv_tpu_embedding_activations=kernels.receive,
         send_tpu_embedding_gradients=kernels.send,
         **per_table,
@@ -133,7 +169,27 @@ def _enqueue(
         # not known until the rest of the step has been traced.
         sent = _sent_names.setdefault(replica, set())
         training = tf.py_function(lambda: name in sent, [], tf.bool)
-    original(embedding, features, weights, training, name, device)
+    # TensorFlow calls an Enqueue op for each core. They are collected, and queued as one.
+    per_core: list[kernels.EnqueueInputs] = []
+    token = _collected.set(per_core)
+    try:
+        original(embedding, features, weights, training, name, device)
+    finally:
+        _collected.reset(token)
+    kernels.enqueue_on_cores(per_core, [table.combiner for table in embedding._table_config])
+
+
+def _collect_for_core(
+    *,
+    sample_indices_or_row_splits: Tensors,
+    embedding_indices: Tensors,
+    aggregation_weights: Tensors,
+    mode_override: tf.Tensor | str,
+    device_ordinal: int,
+    combiners: object,
+) -> None:
+    lists = sample_indices_or_row_splits, embedding_indices, aggregation_weights
+    _collected.get().append(kernels.EnqueueInputs(*lists, mode_override, device_ordinal))
 
 
 def _dequeue(original: Callable[..., Any], embedding: Any, name: str | None = None) -> Any:

@@ -43,10 +43,6 @@ LEGACY = {"features": (), "batch_size_per_tensor_core": 2}
             "gradient_clipping_limits",
             {"tables": [{"gradient_clipping_limits": LIMITS, **UNBUFFERED}]},
         ),
-        (
-            "use_non_lazy_adam",
-            {"tables": [{"algorithm": {"adam": {"use_non_lazy_adam": True}}, **UNBUFFERED}]},
-        ),
         ("num_buckets", {"tables": [{"simulated_quantization": {"enabled": True}}]}),
         (
             "simulated_quantization.clipping_limits",

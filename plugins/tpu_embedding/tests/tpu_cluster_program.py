@@ -14,6 +14,7 @@ import sys
 import numpy as np
 import psutil
 
+import opdock
 import opdock_tpu_embedding as tpu
 
 # Nothing else lives in the namespace, so these ports are free.
@@ -38,7 +39,7 @@ def serve(task):
     return server
 
 
-def train():
+def train(servers):
     import tensorflow as tf
     from google.protobuf import text_format
 
@@ -82,7 +83,47 @@ def train():
         "batch_bytes": BATCH * DIMENSION * 4,
         "retrieve_bytes": bytes_sent() - before,
         "table_bytes": table.nbytes,
+        **lose_a_shard(servers[1], config, shards),
     }
+
+
+def lose_a_shard(server, config, shards):
+    """Kills the second shard's server between a Recv and its Send, then goes on without it."""
+    import tensorflow as tf
+
+    def enqueue():
+        ids = np.arange(BATCH, dtype=np.int32)
+        tpu.EnqueueTPUEmbeddingIntegerBatch().call(batch=[ids], mode_override="train")
+
+    def first_row():
+        return tpu.RetrieveTPUEmbeddingMomentumParameters(**shards[0]).call().parameters[0].numpy()
+
+    seen = {}
+    receive = tpu.RecvTPUEmbeddingActivations(config=config, num_outputs=1)
+    send = tpu.SendTPUEmbeddingGradients(config=config)
+    gradients, before = [np.ones((BATCH, DIMENSION), np.float32)], first_row()
+    enqueue()
+    receive.call()
+    server.kill()
+    server.wait()
+    try:
+        send.call(inputs=gradients, learning_rates=[])
+    except tf.errors.OpError as error:
+        seen["failure"] = error.message
+    seen["survivor_changed"] = bool((first_row() != before).all())
+    try:
+        enqueue()
+    except opdock.NotReadyError as error:
+        seen["refusal"] = str(error)
+
+    tpu.place_shards(["/job:worker/task:0"])
+    for shard, attrs in enumerate(shards):
+        zeros = np.zeros(((ROWS + 1 - shard) // 2, DIMENSION), np.float32)
+        tpu.LoadTPUEmbeddingMomentumParameters(**attrs).call(parameters=zeros, momenta=zeros)
+    enqueue()
+    receive.call()
+    send.call(inputs=gradients, learning_rates=[])
+    return {**seen, "after_reload": float(first_row()[0])}
 
 
 def bytes_sent():
@@ -95,7 +136,7 @@ def main():
     command = [sys.executable, __file__]
     servers = [subprocess.Popen([*command, str(task)], stdin=subprocess.PIPE) for task in range(2)]
     try:
-        print(json.dumps(train()), flush=True)
+        print(json.dumps(train(servers)), flush=True)
     finally:
         for server in servers:
             server.kill()

@@ -1,27 +1,39 @@
 """A configured engine: what each op does once its inputs have values.
 
-Every method checks all that it can refuse before it changes anything.
+Every method checks all that it can refuse before it changes anything. What can still fail is the
+update of a shard, as when its task dies. Then the tables are inconsistent, and steps are refused
+until every shard has been loaded again.
 """
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from opdock import SchemaError
+from opdock import NotReadyError, SchemaError
 from opdock_tpu_embedding.algorithms import ALL_SLOTS
 from opdock_tpu_embedding.config import Config, Table
 from opdock_tpu_embedding.cores import Caller
 from opdock_tpu_embedding.engine import rules, workers
 from opdock_tpu_embedding.engine.batches import Lookup, check_mode_override
+from opdock_tpu_embedding.engine.progress import Progress, ShardKey, listed
 from opdock_tpu_embedding.engine.shards import Shard
 from opdock_tpu_embedding.engine.steps import Batch, Sent, Steps
 from opdock_tpu_embedding.engine.tables import ShardedTable
 
 T = TypeVar("T")
+
+
+class CoreBatch(NamedTuple):
+    """What an Enqueue op gives to one core."""
+
+    core: int
+    mode_override: object
+    lookups: Sequence[Lookup]
 
 
 class Machine:
@@ -33,6 +45,8 @@ class Machine:
         self._placed = placed
         self._steps = Steps(config)
         self._step_elements = sum(map(math.prod, config.activation_shapes()))
+        self._failure = ""
+        self._to_reload: set[ShardKey] = set()
 
     def load(
         self, caller: Caller, position: int, shard_id: int, slots: Sequence[tf.Tensor]
@@ -78,17 +92,21 @@ class Machine:
             for values in held
         ]
 
-    def enqueue(self, core: int, mode_override: object, lookups: Sequence[Lookup]) -> None:
-        mode = check_mode_override(mode_override)
-        self._steps.enqueue(
-            core, Batch(self.config.mode if mode == "unspecified" else mode, lookups)
-        )
+    def enqueue(self, caller: Caller, batches: Sequence[CoreBatch]) -> None:
+        """Queues all of the batches, or none."""
+        self._check_consistent()
+        modes = [check_mode_override(batch.mode_override) for batch in batches]
+        for batch, override in zip(batches, modes, strict=True):
+            mode = self.config.mode if override == "unspecified" else override
+            self._steps.enqueue(batch.core, mode, batch.lookups, in_run=caller.in_run)
 
-    def receive(self, replica: int) -> list[tf.Tensor]:
+    def receive(self, caller: Caller) -> list[tf.Tensor]:
+        self._check_consistent()
+        replica = caller.core(self.config) // self.config.cores_per_replica
         batches, visible = self._steps.check_receive(replica)
         self.catch_up(visible)
         by_core = [self._activations(batch) for batch in batches]
-        self._steps.receive(replica)
+        self._steps.receive(replica, in_run=caller.in_run)
         joined = [p[0] if len(p) == 1 else tf.concat(p, 0) for p in zip(*by_core, strict=True)]
         return [
             rows if len(shape) == 2 else tf.reshape(rows, shape)
@@ -96,20 +114,53 @@ class Machine:
         ]
 
     def send(
-        self, replica: int, gradients: Sequence[tf.Tensor], rates: Sequence[tf.Tensor]
+        self, caller: Caller, gradients: Sequence[tf.Tensor], rates: Sequence[tf.Tensor]
     ) -> None:
+        self._check_consistent()
+        replica = caller.core(self.config) // self.config.cores_per_replica
         self._check_gradients(gradients, rates)
         for table in self.config.tables:
             rules.check_trainable(table)
         self._steps.check_send(replica)
-        self._steps.send(replica, gradients, [float(rate) for rate in rates])
+        self._steps.send(replica, gradients, [float(rate) for rate in rates], in_run=caller.in_run)
         if not self.config.pipelined:
             self.catch_up()
 
     def catch_up(self, limit: float = float("inf")) -> None:
         """Applies the steps below `limit` for which every core has sent its gradients."""
         for step in self._steps.take_complete(limit):
-            self._train(step)
+            progress = Progress()
+            try:
+                self._train(step, progress)
+            except BaseException as error:
+                self._record_failure(progress)
+                if isinstance(error, tf.errors.OpError):
+                    message = f"{self._failure} The cause: {error.message}"
+                    raise type(error)(None, None, message) from error
+                error.add_note(self._failure)
+                raise
+
+    def finish_run(self) -> None:
+        self._steps.finish_run()
+
+    def drop_failed_run(self) -> None:
+        self._steps.drop_failed_run()
+
+    def _record_failure(self, progress: Progress) -> None:
+        self._failure = (
+            f"a training step failed halfway. {progress.describe()} Queued batches were dropped, "
+            "and steps are refused until the tables are loaded again."
+        )
+        self._to_reload = {
+            ShardKey(sharded.table.name, shard_id)
+            for sharded in self.tables
+            for shard_id in sharded.shards
+        }
+        self._steps = Steps(self.config)
+
+    def _check_consistent(self) -> None:
+        if self._to_reload:
+            raise NotReadyError(f"{self._failure} Still to load: {listed(sorted(self._to_reload))}")
 
     def _activations(self, batch: Batch) -> list[tf.Tensor]:
         members = defaultdict(list)
@@ -122,7 +173,7 @@ class Machine:
             results.update(zip(indices, rows, strict=True))
         return [results[index] for index in sorted(results)]
 
-    def _train(self, step: Sequence[Sent]) -> None:
+    def _train(self, step: Sequence[Sent], progress: Progress) -> None:
         gradients = defaultdict(list)
         for sent in step:
             width = len(sent.batches)
@@ -136,7 +187,8 @@ class Machine:
             functools.partial(held.updates, gradients[position], _rate(held.table, step[0].rates))
             for position, held in enumerate(self.tables)
         ]
-        self._run_all([job for jobs in self._run_all(plans) for job in jobs])
+        updates = itertools.chain.from_iterable(self._run_all(plans))
+        self._run_all([progress.track(update) for update in updates])
 
     def _run_all(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
         return workers.run_all(jobs, self._host, self._step_elements)
@@ -150,6 +202,7 @@ class Machine:
         self.catch_up()
         for position, shard in shards.items():
             self.tables[position].shards[shard_id] = shard
+            self._to_reload.discard(ShardKey(self.config.tables[position].name, shard_id))
 
     def _check_slot(self, name: str, value: tf.Tensor, position: int, shard_id: int) -> None:
         table = self.config.tables[position]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from opdock_tpu_embedding import devices
 from opdock_tpu_embedding._tf_private import ResourceVariable
 from opdock_tpu_embedding.config import Table
 from opdock_tpu_embedding.engine import rules
@@ -24,11 +25,11 @@ class Shard:
             self._stored = [ResourceVariable(value, trainable=False) for value in values]
         self.slots = self._stored[: len(table.algorithm.slots)]
         self.device: str = self.slots[0].device
+        self._is_remote = not self.device.startswith(f"{devices.this_task()}/")
         for slot in self.slots:
             # A variable shares its first value's memory until a sparse access makes it copy that.
-            # Now is the time, or the first step would allocate a whole table. Fetching the result
-            # waits for a remote task, so that a load that fails there is known to have failed.
-            self._gather(slot, np.zeros(0, np.int64)).numpy()
+            # Now is the time, or the first step would allocate a whole table.
+            self._wait_for(slot)
 
     def read(self, count: int) -> list[tf.Tensor]:
         """Copies of the first `count` slots."""
@@ -41,7 +42,7 @@ class Shard:
     def update(self, local_ids: Array, gradients: tf.Tensor, rate: float) -> None:
         """One optimizer step on distinct rows, in rising order."""
         with tf.device(self.device):
-            if self._table.optimization.adam.use_non_lazy_adam:
+            if self._table.updates_every_row:
                 self._update_every_row(local_ids, gradients, rate)
             elif self._table.algorithm.field == "adagrad" and rules.is_bare(self._table):
                 # The commonest rule has a kernel that needs one pass over memory, not eight.
@@ -51,6 +52,12 @@ class Shard:
                 )
             else:
                 self._apply_rule(local_ids, gradients, rate)
+        if self._is_remote:
+            self._wait_for(self.slots[-1])
+
+    def _wait_for(self, slot: tf.Variable) -> None:
+        """Reads no rows. Ops on a remote task are only queued; this raises if one of them fails."""
+        self._gather(slot, np.zeros(0, np.int64)).numpy()
 
     def _update_every_row(self, local_ids: Array, gradients: tf.Tensor, rate: float) -> None:
         rows = self.slots[0].shape[0]

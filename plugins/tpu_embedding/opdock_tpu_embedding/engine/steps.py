@@ -3,9 +3,12 @@
 A replica is what one Recv or Send serves: one core, or under SPMD several. Each replica numbers its
 training batches from 0, and the batches with one number make a step, which is complete when all
 replicas have sent their gradients.
+
+A run is one `strategy.run`, in which the replicas take their turns one after another. If it fails
+between two of them, `drop_failed_run` brings all cores back to the same batch.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +22,15 @@ from opdock_tpu_embedding.engine.batches import Lookup
 class Batch:
     mode: str
     lookups: Sequence[Lookup]
+    run: "Run | None" = None
+    """The run that enqueued it, if any."""
+
+
+@dataclass(eq=False)
+class Run:
+    is_started: bool = False
+    taken: Counter[int] = field(default_factory=Counter)
+    """How many batches each core has taken in this run, of those enqueued before it."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +60,11 @@ class Steps:
         self._replicas = [_Replica() for _ in range(config.cores // self._width)]
         self._unapplied: defaultdict[int, dict[int, Sent]] = defaultdict(dict)
         self._applied = 0
+        self._run = Run()
 
-    def enqueue(self, core: int, batch: Batch) -> None:
-        self._queues[core].append(batch)
+    def enqueue(self, core: int, mode: str, lookups: Sequence[Lookup], *, in_run: bool) -> None:
+        self._run.is_started |= in_run
+        self._queues[core].append(Batch(mode, lookups, self._run if in_run else None))
 
     def check_receive(self, replica: int) -> tuple[list[Batch], int]:
         """The batches that Recv would take, and how many steps their lookups must see applied."""
@@ -80,8 +94,13 @@ class Steps:
                 )
         return batches, visible
 
-    def receive(self, replica: int) -> None:
-        batches = [self._queues[core].popleft() for core in self._cores(replica)]
+    def receive(self, replica: int, *, in_run: bool) -> None:
+        self._run.is_started |= in_run
+        batches = []
+        for core in self._cores(replica):
+            batches.append(self._queues[core].popleft())
+            if in_run and batches[-1].run is not self._run:
+                self._run.taken[core] += 1
         if batches[0].mode != "inference":
             self._replicas[replica].received += 1
             self._replicas[replica].awaiting_send.append(batches)
@@ -94,10 +113,13 @@ class Steps:
                 "training batch; an inference batch takes no Send"
             )
 
-    def send(self, replica: int, gradients: Sequence[Any], rates: Sequence[float]) -> None:
+    def send(
+        self, replica: int, gradients: Sequence[Any], rates: Sequence[float], *, in_run: bool
+    ) -> None:
+        self._run.is_started |= in_run
         state = self._replicas[replica]
         if not state.awaiting_send:
-            self.receive(replica)
+            self.receive(replica, in_run=in_run)
         step = state.sent
         self._unapplied[step][replica] = Sent(state.awaiting_send.popleft(), gradients, rates)
 
@@ -107,6 +129,27 @@ class Steps:
             step = self._unapplied.pop(self._applied)
             self._applied += 1
             yield [step[replica] for replica in sorted(step)]
+
+    def finish_run(self) -> None:
+        self._run = Run()
+
+    def drop_failed_run(self) -> None:
+        """Drops, on every core, the batches and the incomplete step of a run that did not finish.
+
+        Steps that all replicas have sent stay, and so do batches that no core has taken.
+        """
+        failed, self._run = self._run, Run()
+        if not failed.is_started:
+            return
+        most_taken = max(failed.taken.values(), default=0)
+        for core, queue in self._queues.items():
+            earlier = [batch for batch in queue if batch.run is not failed]
+            self._queues[core] = deque(earlier[most_taken - failed.taken[core] :])
+        complete_steps = min(state.sent for state in self._replicas)
+        self._replicas = [_Replica(received=complete_steps) for _ in self._replicas]
+        for step in list(self._unapplied):
+            if step >= complete_steps:
+                del self._unapplied[step]
 
     def _cores(self, replica: int) -> range:
         return range(replica * self._width, (replica + 1) * self._width)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from opdock_tpu_embedding.config import Config, Table
 from opdock_tpu_embedding.engine import rules
 from opdock_tpu_embedding.engine.batches import Array, Lookup, occurrence_numbers, stable_order
+from opdock_tpu_embedding.engine.progress import ShardKey, Update
 from opdock_tpu_embedding.engine.shards import Shard
 
 Job: TypeAlias = Callable[[], None]
@@ -23,6 +24,12 @@ class ShardedTable:
         self.shards: dict[int, Shard] = {}
         self._config = config
         self._host = host
+        if table.updates_every_row and not table.accumulates:
+            warnings.warn(
+                f"table {table.name!r} has non-lazy Adam without gradient accumulation, which a "
+                "TPU needs for correct results. The emulator accumulates the gradients anyway",
+                stacklevel=1,
+            )
 
     def read(self, shard_id: int, count: int) -> list[tf.Tensor]:
         """The first `count` slots of a shard, of which the last may be the accumulation buffer."""
@@ -44,18 +51,19 @@ class ShardedTable:
             results.append(rows)
         return results
 
-    def updates(self, gradients: Sequence[tuple[Lookup, tf.Tensor]], rate: float) -> list[Job]:
-        """One step, from the gradient of each lookup on every core, as jobs that share no row."""
+    def updates(self, gradients: Sequence[tuple[Lookup, tf.Tensor]], rate: float) -> list[Update]:
+        """Plans one step from the gradient of each lookup on every core. Nothing is applied yet."""
         ids = np.concatenate([lookup.ids for lookup, _ in gradients])
         parts = [self._row_gradients(*pair) for pair in gradients]
         rows = parts[0] if len(parts) == 1 else tf.concat(parts, axis=0)
-        jobs: list[Job] = []
+        updates: list[Update] = []
         for shard_id, positions, local_ids in self._routes(ids):
-            if len(positions) or self.table.optimization.adam.use_non_lazy_adam:
+            if len(positions) or self.table.updates_every_row:
                 if shard_id not in self.shards:
                     self.shards[shard_id] = Shard(self.table, self._host, self._unloaded(shard_id))
-                jobs += self._jobs(self.shards[shard_id], local_ids, positions, rows, rate)
-        return jobs
+                jobs = self._jobs(self.shards[shard_id], local_ids, positions, rows, rate)
+                updates += [Update(ShardKey(self.table.name, shard_id), job) for job in jobs]
+        return updates
 
     def _jobs(
         self, shard: Shard, local_ids: Array, positions: Array, rows: tf.Tensor, rate: float
@@ -77,10 +85,10 @@ class ShardedTable:
             for turn in np.split(stable_order(numbers), np.cumsum(np.bincount(numbers))[:-1]):
                 shard.update(local_ids[turn], _take(rows, positions[turn]), rate)
 
+        if self.table.updates_every_row:
+            return [functools.partial(apply_sums, 0, len(order))]
         if not (self.table.accumulates or self._is_linear()):
             return [apply_one_by_one]
-        if self.table.optimization.adam.use_non_lazy_adam:
-            return [functools.partial(apply_sums, 0, len(order))]
         edges = [*np.flatnonzero(is_first)[:: shard.block_rows], len(order)]
         return [functools.partial(apply_sums, *block) for block in itertools.pairwise(edges)]
 

@@ -26,8 +26,14 @@ def run_all(jobs: Sequence[Callable[[], T]], device: str, elements: int) -> list
         with eager_mode(), tf.device(device):
             return job()
 
-    futures = [_pool().submit(run, job) for job in jobs]
-    wait(futures)  # Even after a failure, no job may outlive the engine's lock.
+    futures = []
+    try:
+        for job in jobs:
+            futures.append(_pool().submit(run, job))
+        wait(futures)
+    except BaseException:
+        wait(futures)  # Even after an interrupt, no job may outlive the engine's lock.
+        raise
     return [future.result() for future in futures]
 
 

@@ -239,7 +239,7 @@ def _scenario(
     return Scenario(name, functools.partial(steps, *arguments), fresh=fresh_engine, check=check)
 
 
-def _with_the_ops_they_judge() -> Iterator[tuple[Scenario, Sequence[str]]]:
+def _scenarios_and_tested_ops() -> Iterator[tuple[Scenario, Sequence[str]]]:
     both = ("LoadAllTPUEmbeddingParameters", "RetrieveAllTPUEmbeddingParameters")
     set_up = ("ConfigureTPUEmbedding", "IsTPUEmbeddingInitialized")
     yield _scenario("life_cycle", _life_cycle), set_up
@@ -252,7 +252,9 @@ def _with_the_ops_they_judge() -> Iterator[tuple[Scenario, Sequence[str]]]:
         yield every_table, pair
     for op in _FEATURES_OF:
         name = "_".join(re.findall("[A-Z][a-z]+", op.replace("EnqueueTPUEmbedding", ""))).lower()
-        yield _scenario(name, _enqueued, op, check="values"), [op, *[RECV] * (op == ARBITRARY)]
+        # Every such scenario runs Recv. One of them is enough to test it.
+        tested = [op, RECV] if op == ARBITRARY else [op]
+        yield _scenario(name, _enqueued, op, check="values"), tested
         yield _scenario(f"{name}_defaults", _with_defaults, op, check="values"), [op]
     yield _scenario("transpose_of_recv", _transpose, check="gradients"), [SEND]
     yield _scenario("around_the_rule", _around_the_rule), [RECV, SEND]
@@ -265,7 +267,7 @@ def _with_the_ops_they_judge() -> Iterator[tuple[Scenario, Sequence[str]]]:
 
 def by_op() -> dict[str, list[Scenario]]:
     scenarios = defaultdict(list)
-    for scenario, ops in _with_the_ops_they_judge():
+    for scenario, ops in _scenarios_and_tested_ops():
         for op in ops:
             scenarios[op].append(scenario)
     return dict(scenarios)
