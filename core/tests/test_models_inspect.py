@@ -267,3 +267,23 @@ def test_the_command_exits_with_2_and_one_line(tmp_path, fine):
     result = subprocess.run(arguments, capture_output=True, text=True, env=environment)
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.count("\n") == 1 and "truncated" in result.stderr
+
+
+def test_the_path_that_is_checked_is_the_one_that_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tf.saved_model.save(tf.Module(), "model")
+    (tmp_path / "notes/thesis").mkdir(parents=True)
+    with pytest.raises(ModelError, match="follows build, which is not a folder"):
+        opdock.port("model", "build/../notes")
+    (tmp_path / "runs").symlink_to("notes/thesis")
+    opdock.port("model", "runs/../model")
+    assert sorted(names_in(tmp_path / "notes")) == ["model", "thesis"]
+
+
+def test_a_graph_replaces_no_folder_and_no_fifo(tmp_path, fine):
+    tf.saved_model.save(tf.Module(), tmp_path / "exported")
+    os.mkfifo(tmp_path / "fifo")
+    for name, message in {"exported": "is a folder", "new/": "is a folder", "fifo": "pipe"}.items():
+        with pytest.raises(ModelError, match=message):
+            opdock.port(fine, f"{tmp_path}/{name}", overwrite=True)
+    assert (tmp_path / "exported/variables").is_dir() and (tmp_path / "fifo").is_fifo()

@@ -41,7 +41,7 @@ def inspect(model: Path, as_json: bool, **options: Any) -> None:
 
 @click.command()
 @click.argument("src", type=click.Path(path_type=Path, readable=False))
-@click.argument("dst", type=click.Path(path_type=Path, readable=False))
+@click.argument("dst", type=click.Path(readable=False))
 @click.option(
     "--all",
     "everything",
@@ -52,7 +52,7 @@ def inspect(model: Path, as_json: bool, **options: Any) -> None:
 @model_options
 @_json_option
 def port(
-    src: Path, dst: Path, everything: bool, overwrite: bool, as_json: bool, **options: Any
+    src: Path, dst: str, everything: bool, overwrite: bool, as_json: bool, **options: Any
 ) -> None:
     """Rewrite a model so that stock TensorFlow runs it. Exit 1 if a node is refused.
 

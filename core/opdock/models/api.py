@@ -7,7 +7,7 @@ from typing import Any
 
 from opdock.contracts.model_report import ModelError, ModelReport, UnportableError
 from opdock.contracts.models import ModelFormat
-from opdock.models.destination import check_destination, staged
+from opdock.models.destination import checked_destination, staged
 from opdock.models.options import Options
 from opdock.registry.registry import Registry, default_registry
 
@@ -70,19 +70,19 @@ def port(
         UnportableError: A blocker would remain. Nothing is written.
         ModelError: A path or an option will not do. Nothing is written.
     """
-    source, target, registry = Path(src), Path(dst), registry or default_registry()
+    source, registry = Path(src), registry or default_registry()
     options = Options.checked(outputs, inputs, tags, weights, custom_objects)
     if other := _format_of(source, registry):
         given = options.given(other.options, source, other.name)
         sources = [source, options.weights] if options.weights else [source]
-        check_destination(target, sources, overwrite)
+        target = checked_destination(dst, sources, overwrite)
         with staged(target) as draft:
             return _unblocked(other.port(source, draft, **given))
     from opdock.models import files, porting  # Deferred: these imports load TensorFlow.
 
     model = files.read(source)
     options.given(_GRAPH_OPTIONS, source, model.kind)
-    check_destination(target, model.parts, overwrite)
+    target = checked_destination(dst, model.parts, overwrite, model.path.is_file())
     report = _unblocked(porting.rewrite(model, registry, everything=all))
     with staged(target) as draft:
         files.write(model, draft)

@@ -1,52 +1,56 @@
-"""The place that `port` writes to, which gets a whole model or stays as it was."""
+"""Where `port` may write: never over its source, and over anything else only on request."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 
 from opdock.contracts.model_report import ModelError
+from opdock.output import files
 
 
-def check_destination(target: Path, sources: Sequence[Path], overwrite: bool) -> None:
-    resolved = target.resolve()
-    for source in (source.resolve() for source in sources):
-        if resolved.is_relative_to(source) or source.is_relative_to(resolved):
+def checked_destination(
+    dst: str | PathLike[str], sources: Sequence[Path], overwrite: bool, is_file: bool = False
+) -> Path:
+    """Return the resolved path that `port` may write to, or raise `ModelError`.
+
+    `is_file` says that the ported model is known to be a single file.
+    """
+    if files.is_stream(dst):
+        raise ModelError(f"{dst} is a device or a pipe, expected a regular file or a folder")
+    with _as_model_error(dst):
+        target = files.resolve_destination(dst)
+    for source in (Path(os.path.realpath(source)) for source in sources):
+        if target.is_relative_to(source) or source.is_relative_to(target):
             raise ModelError(
-                f"{target} overlaps the source {source}, which is never changed; write elsewhere"
+                f"{dst} overlaps the source {source}, which is never changed; write elsewhere"
             )
-    if not os.path.lexists(target):
-        return
+    if is_file and (target.is_dir() or os.fspath(dst).endswith(os.sep)):
+        raise ModelError(f"{dst} is a folder, but this model is one file; give the file's name")
+    if not target.exists():
+        return target
     if not overwrite:
-        raise ModelError(f"{target} exists; to replace it, pass --overwrite (overwrite=True)")
-    if target.is_dir() and any(target.iterdir()) and not any(target.glob("saved_model.pb*")):
-        raise ModelError(f"{target} is a folder that holds no SavedModel, so it is not replaced")
+        raise ModelError(f"{dst} exists; to replace it, pass --overwrite (overwrite=True)")
+    if target.is_dir() and any(target.iterdir()) and not _is_saved_model(target):
+        raise ModelError(f"{dst} is a folder that holds no SavedModel, so it is not replaced")
+    return target
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """A path of the same name to write to. It becomes `target` if the block raises nothing."""
-    target = Path(os.path.normpath(target.absolute()))
-    # On the same file system, so that one rename moves it.
-    nearest = next(folder for folder in target.parents if folder.exists())
-    try:
-        with tempfile.TemporaryDirectory(prefix=".opdock-", dir=nearest) as folder:
-            draft = Path(folder, target.name)
-            yield draft
-            target.parent.mkdir(parents=True, exist_ok=True)
-            _move(draft, target, aside=Path(folder, f"{target.name}.old"))
-    except OSError as error:
-        raise ModelError(f"{target} could not be written: {error}") from error
+    """Yield a path of the same name, which becomes `target` if the block raises nothing."""
+    with _as_model_error(target), files.staged(target) as draft:
+        yield draft
 
 
-def _move(draft: Path, target: Path, aside: Path) -> None:
-    if not os.path.lexists(target) or (draft.is_file() and target.is_file()):
-        draft.replace(target)
-        return
-    target.rename(aside)  # No rename replaces a folder.
+@contextmanager
+def _as_model_error(dst: str | PathLike[str]) -> Iterator[None]:
     try:
-        draft.rename(target)
-    except BaseException:
-        aside.rename(target)
-        raise
+        yield
+    except files.WriteError as error:
+        raise ModelError(f"{dst} could not be written: {error.args[1]}") from error
+
+
+def _is_saved_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("saved_model.pb", "saved_model.pbtxt"))
