@@ -67,14 +67,14 @@ def test_a_fifo_is_written_into_and_never_replaced():
     os.mkfifo("fifo")
     with pytest.raises(OpdockError, match="device or a pipe"), staged("fifo"):
         pass
-    with open(os.open("fifo", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+    with os.fdopen(os.open("fifo", os.O_RDONLY | os.O_NONBLOCK)) as reader:
         write_whole(check_writable(Path("fifo")), "text")
         assert reader.read() == "text"
     assert Path("fifo").is_fifo()
 
 
 def test_stdout_that_is_redirected_to_a_file_keeps_what_was_printed():
-    with open("log", "w") as log:
+    with Path("log").open("w") as log:
         python("print('a'); write_whole(Path('/dev/stdout'), 'b'); print('c')", stdout=log)
     assert Path("log").read_text() == "a\nbc\n"
 

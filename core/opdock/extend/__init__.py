@@ -6,7 +6,15 @@ released, but it exposes more of the core's insides. Importing it does not impor
 
 from opdock.bridge.signals import Held as HeldSignals
 from opdock.errors import did_you_mean
-from opdock.output.files import check_writable, write_whole
+from opdock.output.files import check_writable, resolve_destination, staged, write_whole
 from opdock.output.tables import aligned
 
-__all__ = ["HeldSignals", "aligned", "check_writable", "did_you_mean", "write_whole"]
+__all__ = [
+    "HeldSignals",
+    "aligned",
+    "check_writable",
+    "did_you_mean",
+    "resolve_destination",
+    "staged",
+    "write_whole",
+]

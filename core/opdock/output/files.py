@@ -6,6 +6,7 @@ A path is resolved once, and that same path is then checked and written.
 import os
 import shutil
 import signal
+import stat
 import sys
 import tempfile
 import threading
@@ -52,8 +53,11 @@ def resolve_destination(path: str | PathLike[str]) -> Path:
 
 def is_stream(path: str | PathLike[str]) -> bool:
     """Whether the path is a device, a FIFO, a socket or an open descriptor, as /dev/stdout is."""
-    is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
-    return is_special or _descriptor(Path(path)) is not None
+    try:
+        mode = Path(path).stat().st_mode
+    except (OSError, ValueError):
+        return False
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)) or _descriptor(Path(path)) is not None
 
 
 def check_writable(path: Path) -> Path:
@@ -80,8 +84,8 @@ def write_whole(path: Path, text: str) -> None:
     try:
         sys.stdout.flush()
         # Opening a descriptor's path again would start at the top of a redirected file.
-        with open(path if descriptor is None else os.dup(descriptor), "wb") as stream:
-            stream.write(data)
+        with path.open("wb") if descriptor is None else os.fdopen(os.dup(descriptor), "wb") as file:
+            file.write(data)
     except OSError as error:
         raise WriteError(path, error) from error
 
@@ -187,7 +191,7 @@ def _descriptor(path: Path) -> int | None:
     for _ in range(_MOST_LINKS):
         if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
             return int(path.name)
-        if not os.path.islink(path):
+        if not path.is_symlink():
             break
         path = path.parent / path.readlink()
     return None
