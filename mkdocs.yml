@@ -34,6 +34,7 @@ nav:
       - declaring-ops.md
       - plugins.md
       - recurrent.md
+      - fused-kernels.md
   - About:
       - tensorflow-defects.md
       - limits.md

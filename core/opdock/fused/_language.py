@@ -1,0 +1,109 @@
+"""The functions that compiled code can call beside numba's own.
+
+Only their names and contracts are here, so that defining a kernel does not load numba. The package
+`_native` has their implementations.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+from opdock.contracts.judging import Array
+from opdock.errors import OpdockError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Vector: TypeAlias = Any
+"""`LANES` float32 values in a register.
+
+It has `+`, `-`, `*`, `/`, `abs`, `<`, `<=`, `>` and `>=`, with a vector or a number on either side.
+"""
+
+helpers: list[tuple[Callable[..., Any], bool]] = []
+"""The functions that numba has yet to be told of, and whether each is to be inlined."""
+
+
+def jit(function: F) -> F:
+    """Let kernels call this function. It is compiled with them, and not before."""
+    helpers.append((function, False))
+    return function
+
+
+def inline(function: F) -> F:
+    """Like `jit`, for a small function whose code is to be copied into each caller's loop."""
+    helpers.append((function, True))
+    return function
+
+
+def require(condition: object, message: str, *values: object) -> None:
+    """End the kernel with `tf.errors.InvalidArgumentError` unless the condition holds.
+
+    The message is a literal string. Each `{}` in it shows one value: a number or a shape.
+    """
+    _only_compiled("require")
+
+
+def parallel(task: Callable[..., None], count: int, arguments: tuple[Any, ...]) -> None:
+    """Call `task(index, *arguments)` for each index below `count`, on up to `threads()` threads.
+
+    It returns when all have ended. An error in a task ends the kernel.
+    """
+    _only_compiled("parallel")
+
+
+def threads() -> int:
+    """The number of threads that TensorFlow's intra-op setting allows."""
+    _only_compiled("threads")
+
+
+def load(array: Array, *index: int) -> Vector:
+    """Read a vector along the last axis, from this element on. Lanes past the axis' end are 0."""
+    _only_compiled("load")
+
+
+def store(vector: Vector, array: Array, *index: int) -> None:
+    """Write a vector along the last axis, from this element on, as far as the axis goes."""
+    _only_compiled("store")
+
+
+def splat(number: float) -> Vector:
+    """A vector with this number in every lane."""
+    _only_compiled("splat")
+
+
+def where(mask: Any, if_true: Vector, if_false: Vector) -> Vector:
+    """Choose lane by lane, by the result of comparing vectors."""
+    _only_compiled("where")
+
+
+def sqrt(vector: Vector) -> Vector:
+    """The square root of each lane."""
+    _only_compiled("sqrt")
+
+
+def total(vector: Vector) -> float:
+    """The sum of all lanes."""
+    _only_compiled("total")
+
+
+def prefetch(array: Array, *index: int) -> None:
+    """Start to bring an element into the cache. An index out of range does no harm."""
+    _only_compiled("prefetch")
+
+
+def load_whole(array: Array, *index: int) -> Vector:
+    """`load`, for a caller that knows that the whole vector is inside the axis."""
+    _only_compiled("load_whole")
+
+
+def rounded(vector: Vector) -> Vector:
+    """The nearest whole number in each lane."""
+    _only_compiled("rounded")
+
+
+def power_of_two(exponent: Vector) -> Vector:
+    """2 to a whole power from -126 to 127. The power -127 gives 0, and 128 gives infinity."""
+    _only_compiled("power_of_two")
+
+
+def _only_compiled(name: str) -> NoReturn:
+    raise OpdockError(f"fused.{name} was called from Python, expected a call inside a fused kernel")

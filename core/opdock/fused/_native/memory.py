@@ -1,0 +1,68 @@
+"""Raw memory, for the code that talks to C libraries. Addresses are plain integers."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from opdock.fused._native.primitives import INT64, private_primitive
+
+ADDRESS, C_INT, VOID = types.intp, types.int32, types.void
+
+
+def c_function(name: str, result: Any, *arguments: Any) -> Any:
+    """A C function that is linked by its name, so that code which calls it can be cached."""
+    return types.ExternalFunction(name, result(*arguments))
+
+
+free = c_function("free", VOID, ADDRESS)
+
+
+@private_primitive
+def on_stack(value: Any) -> Any:
+    """The address of a copy of a number or a tuple, which lasts until the function returns."""
+
+    def emit(context: Any, builder: Any, values: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once_value(builder, values[0]), INT64)
+
+    return ADDRESS, emit
+
+
+@private_primitive
+def stack_words(count: Any) -> Any:
+    """The address of a constant number of zeroed words, which last until the function returns."""
+
+    def emit(context: Any, builder: Any, values: Any) -> Any:
+        zeros = ir.ArrayType(INT64, count.literal_value)(None)
+        return builder.ptrtoint(cgutils.alloca_once_value(builder, zeros), INT64)
+
+    return (ADDRESS, emit) if isinstance(count, types.IntegerLiteral) else None
+
+
+@private_primitive
+def read_word(address: Any, index: Any) -> Any:
+    """An element of the array of 64-bit words at an address."""
+    return types.int64, lambda context, builder, values: builder.load(_word(builder, *values))
+
+
+@private_primitive
+def write_word(address: Any, index: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, values: Any) -> None:
+        builder.store(values[2], _word(builder, *values[:2]))
+
+    return types.none, emit
+
+
+@private_primitive
+def take_ticket(address: Any) -> Any:
+    """Add 1 to a word that threads share, and return what it was."""
+
+    def emit(context: Any, builder: Any, values: Any) -> Any:
+        return builder.atomic_rmw("add", _word(builder, values[0], INT64(0)), INT64(1), "monotonic")
+
+    return types.int64, emit
+
+
+def _word(builder: Any, address: Any, index: Any) -> Any:
+    return builder.gep(builder.inttoptr(address, INT64.as_pointer()), [index])

@@ -1,0 +1,77 @@
+"""`parallel`, on threads that live for one call.
+
+With no pool and no shared state, any number of callers can be inside at once, and a forked process
+has nothing to repair. Starting a thread takes some tens of microseconds.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from opdock.fused import _language
+from opdock.fused._language import jit, threads
+from opdock.fused._machine import THREAD_COUNT_SYMBOL
+from opdock.fused._native.failures import as_c_function, call_c_function, fail_with
+from opdock.fused._native.memory import (
+    ADDRESS,
+    C_INT,
+    c_function,
+    free,
+    on_stack,
+    read_word,
+    stack_words,
+    take_ticket,
+)
+from opdock.fused._native.primitives import INT64, primitive
+
+MAX_THREADS = 256
+
+_pthread_create = c_function("pthread_create", C_INT, ADDRESS, ADDRESS, ADDRESS, ADDRESS)
+_pthread_join = c_function("pthread_join", C_INT, ADDRESS, ADDRESS)
+
+
+@primitive(_language.threads)
+def _threads() -> Any:
+    def emit(context: Any, builder: Any, values: Any) -> Any:
+        module = builder.module
+        if THREAD_COUNT_SYMBOL not in module.globals:
+            ir.GlobalVariable(module, INT64, THREAD_COUNT_SYMBOL)
+        return builder.load(module.globals[THREAD_COUNT_SYMBOL])
+
+    return types.int64, emit
+
+
+def parallel(task: Callable[..., None], count: int, arguments: tuple[Any, ...]) -> Any:
+    work, pointer = as_c_function(_take_tasks, (task, on_stack(0), count, arguments))
+    fail_with(_run_on_threads(work, pointer, min(threads(), count)))
+    return arguments  # Until here their arrays must not be freed.
+
+
+@jit
+def _take_tasks(
+    task: Callable[..., None], next_index: int, count: int, arguments: tuple[Any, ...]
+) -> None:
+    index = take_ticket(next_index)
+    while index < count:
+        task(index, *arguments)
+        index = take_ticket(next_index)
+
+
+@jit
+def _run_on_threads(work: int, pointer: int, count: int) -> int:
+    """Call the C function on `count` threads, this one included. Returns a failure, or 0."""
+    handles, result, started = stack_words(MAX_THREADS), on_stack(0), 0
+    for _ in range(min(count, MAX_THREADS) - 1):
+        # The tasks of a thread that cannot be started are taken by the others.
+        if _pthread_create(handles + 8 * started, 0, work, pointer) == 0:
+            started += 1
+    failure: int = call_c_function(work, pointer)
+    for thread in range(started):
+        _pthread_join(read_word(handles, thread), result)
+        if failure:
+            free(read_word(result, 0))
+        else:
+            failure = read_word(result, 0)
+    return failure
