@@ -31,7 +31,7 @@ def replace(registry: Registry | None) -> None:
     for definition in choice.served_ops(registry):
         op = definition.name
         # Differentiating runs the op again, which is not the same call if it has state.
-        is_repeatable = registry.spec(op).differentiable and not definition.is_stateful
+        is_repeatable = registry.declaration(op).differentiable and not definition.is_stateful
         if is_repeatable and (op not in entries or _gradient_defects(registry, op)):
             _originals.setdefault(op, entries.pop(op, None))
             tf.RegisterGradient(op)(functools.partial(_gradient, registry))

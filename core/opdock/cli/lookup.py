@@ -58,7 +58,8 @@ def show(op: str, as_json: bool) -> None:
             {**k, "priority": f"priority {k['priority']}", "xla": "XLA" if k["xla"] else ""}
             for k in facts["kernels"]
         ]
-        for section in ("attributes", "inputs", "outputs", "rules", "kernels"):
+        facts["testing"] = [{"topic": k, "text": text} for k, text in facts["testing"].items()]
+        for section in ("attributes", "inputs", "outputs", "rules", "kernels", "testing"):
             if facts[section]:
                 click.echo(f"\n{section.title()}\n{_table(facts[section], indent='  ')}")
     _warn_of_broken(registry)

@@ -67,16 +67,40 @@ class Scenario:
 class OpSpec:
     """An op, with what its kernels are judged against.
 
-    `reference` is called as a kernel is, with float64 numpy arrays. It changes variables in
-    place, and masks with `numpy.ma` the elements that the op leaves undefined.
+    `reference` is called as a kernel is, with numpy arrays whose floats are float64. It changes
+    variables in place, masks with `numpy.ma` the elements that the op leaves undefined, and
+    returns None for an output that is the kernel's own business. It may take its inputs by
+    position, as `np.abs` does, and need name only the attributes that it uses.
     """
 
-    op: type[Op]
+    op: Any
+    """An `Op` class, which declares the op, or the name of an op that TensorFlow knows."""
     _: KW_ONLY
     reference: Callable[..., Any] | None = None
-    differentiable: bool = True
+    differentiable: bool | Sequence[str] = True
+    """Whether its gradients are judged, or the names of the inputs whose gradients are."""
     prepare: Callable[[Draft], None] | None = None
     scenarios: Sequence[Scenario] = ()
+    samples: Callable[[Any], dict[str, Any]] | Sequence[Mapping[str, Any]] | None = None
+    """A generator from `opdock.testing`, or example calls. Else cases come from the declaration."""
+    compare: Any = None
+    """A comparison from `opdock.testing`, one for each output by name, or a function.
+
+    The function gets the kernel's outputs, the reference's, and the arguments that it names. It
+    fails by raising `AssertionError`. None uses the kit's tolerance for each dtype.
+    """
+    valid_types: Callable[[Mapping[str, str]], bool] | None = None
+    """Which values of the type attributes go together, where TensorFlow's table allows more."""
+    largest: Mapping[str, int] | None = None
+    """Limits for named sizes of a declaration, where large ones take too long."""
+    effort: float = 1.0
+    """Multiplies the number of generated cases, and of those with large sizes."""
+    unspecified: str = ""
+    """What the reference masks, for the op's page."""
+    family: str = ""
+    """A heading under which reports group the op."""
+    priority: int = 0
+    """Of several specs that name one op, the highest wins. A declaration wins over all."""
 
 
 class Trial(Protocol):
@@ -110,3 +134,7 @@ class Check:
     run: Callable[[Trial], None]
     _: KW_ONLY
     ops: Sequence[str]
+    every_dtype: bool = False
+    """Otherwise the quick profile runs it for one dtype."""
+    checks_version: int = 1
+    """The first version of the checks that has it."""

@@ -3,8 +3,10 @@
 import inspect
 import types
 import typing
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+from opdock.contracts.judging import OpSpec
 from opdock.contracts.kernel import Kernel
 from opdock.declaration.attrs import Attr, TypeAttr
 from opdock.declaration.schema import Arg, Schema
@@ -22,7 +24,32 @@ def describe(registry: Registry, name: str) -> dict[str, Any]:
         "outputs": [_tensor(arg) for arg in schema.output_args.values()],
         "rules": [" ".join(doc.split()) for r in schema.rules if (doc := inspect.getdoc(r))],
         "kernels": [describe_kernel(registry, kernel) for kernel in registry.kernels(name)],
+        "testing": _testing(registry.spec(name)),
     }
+
+
+def _testing(spec: OpSpec) -> dict[str, str]:
+    """What the kit samples and how it compares, for an op that has a sample generator."""
+    if spec.samples is None:
+        return {}
+    facts = {
+        "samples": _summary(spec.samples) if callable(spec.samples) else "Example inputs.",
+        "comparison": _comparison(spec.compare),
+        "unspecified": spec.unspecified,
+    }
+    return {name: text for name, text in facts.items() if text}
+
+
+def _comparison(compare: Any) -> str:
+    if compare is None:
+        return "Within the kit's tolerance for the dtype."
+    if isinstance(compare, Mapping):
+        return " ".join(f"{output}: {comparison}" for output, comparison in compare.items())
+    return _summary(compare) if callable(compare) else str(compare)
+
+
+def _summary(function: object) -> str:
+    return " ".join((inspect.getdoc(function) or "").split())
 
 
 def describe_kernel(registry: Registry, kernel: Kernel) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from opdock.contracts.expected import ExpectedFailure
@@ -50,7 +51,7 @@ class Registry:
     @unconverted
     def op(self, name: str) -> type[Op]:
         """The builder class of a plugin's op, or of any other op that TensorFlow knows."""
-        return self._once(("op", name), lambda: self._bound(self.spec(name).op))
+        return self._once(("op", name), lambda: self._bound(self.declaration(name).op))
 
     def ops(self, plugin: str | None = None) -> list[type[Op]]:
         """The builder classes of the ops that plugins declare, by name."""
@@ -64,12 +65,35 @@ class Registry:
 
     def spec(self, name: str) -> OpSpec:
         """An op with its reference and whatever else the conformance kit needs."""
+        declaration, named = self.declaration(name), self.named_specs().get(name)
+        if named is None:
+            return declaration
+        return self._once(("named spec", name), lambda: replace(named[1], op=declaration.op))
+
+    def declaration(self, name: str) -> OpSpec:
+        """As `spec`, without what a spec by name adds, which must never change how a call runs."""
         owners = self._declarations().get(name)
         if owners is None:
             return self._once(("spec", name), lambda: self._undeclared(name))
         if len(owners) > 1:
             raise PluginError(_declared_twice(name, owners))
         return owners[0][1]
+
+    def named_specs(self) -> Mapping[str, tuple[Plugin, OpSpec]]:
+        """The specs that name an op which no plugin declares, each with its plugin.
+
+        Of several for one op, the highest priority wins, and then the last plugin.
+        """
+
+        def index() -> dict[str, tuple[Plugin, OpSpec]]:
+            specs = self.collect("opdock_ops", OpSpec)
+            return {
+                spec.op: (plugin, spec)
+                for plugin, spec in sorted(specs, key=lambda found: found[1].priority)
+                if isinstance(spec.op, str) and spec.op not in self._declarations()
+            }
+
+        return self._once("named specs", index)
 
     def kernels(self, op: str | None = None) -> list[Kernel]:
         """An op's kernels, or with no op all that plugins register."""
@@ -83,14 +107,16 @@ class Registry:
             (self.owner(kernel), failure)
             for kernel in self.kernels()
             for defect in kernel.declared_defects
-            for failure in defect.expected_failures(self.spec(kernel.op_name).op, kernel.name)
+            for failure in defect.expected_failures(
+                self.declaration(kernel.op_name).op, kernel.name
+            )
         ]
         return derived + self.collect("opdock_expected_failures", ExpectedFailure)
 
     def wrong_gradients(self) -> list[WrongGradient]:
         """The wrong gradients that a saved training graph may hold."""
         derived = [
-            defect.wrong_gradient(self.spec(kernel.op_name).op)
+            defect.wrong_gradient(self.declaration(kernel.op_name).op)
             for kernel in self.kernels()
             if kernel.is_native
             for defect in kernel.declared_defects
@@ -120,7 +146,7 @@ class Registry:
         """The plugin that declared an op or registered a kernel."""
         if isinstance(item, Kernel):
             return self._kernels_of(item.op_name)[item]
-        owners = self._declarations().get(self.spec(item).op.schema.name)
+        owners = self._declarations().get(self.declaration(item).op.schema.name)
         return owners[0][0] if owners else TENSORFLOW
 
     def collect(self, hook: str, kind: type[T]) -> list[tuple[Plugin, T]]:
@@ -163,7 +189,9 @@ class Registry:
         settings = dict(settings_of(self.op(op)(**attrs or {})).attrs)
         call = Invocation.hypothetical(schema, settings, dtype)
         mode: Mode = "eager" if eager else "any"
-        request = Request(op, backend, dtype, name, xla, call, mode, self.spec(op).differentiable)
+        request = Request(
+            op, backend, dtype, name, xla, call, mode, self.declaration(op).differentiable
+        )
         return select(request, self._kernels_of(op))
 
     def _once(self, key: object, make: Callable[[], T]) -> T:
@@ -188,8 +216,8 @@ class Registry:
             for plugin, spec in self.collect("opdock_ops", OpSpec):
                 if hasattr(spec.op, "schema"):
                     declared.setdefault(spec.op.schema.name, []).append((plugin, spec))
-                else:
-                    plugin.report(f"OpSpec got {spec.op!r}, expected an Op with a `call`")
+                elif not isinstance(spec.op, str):
+                    plugin.report(f"OpSpec got {spec.op!r}, expected a name or an Op with a `call`")
             for name, owners in declared.items():
                 for plugin, _ in owners if len(owners) > 1 else ():
                     plugin.report(_declared_twice(name, owners))
@@ -225,7 +253,7 @@ class Registry:
             backends = [backend.name for backend in self.backends()]
             for plugin, kernel in self.collect("opdock_kernels", Kernel):
                 try:
-                    _check_kernel(kernel, self.spec(kernel.op_name).op, backends)
+                    _check_kernel(kernel, self.declaration(kernel.op_name).op, backends)
                 except (OpdockError, AttributeError) as error:
                     plugin.report(f"kernel {kernel.name!r} is refused: {error}")
                 else:

@@ -43,5 +43,5 @@ def best_replacement(registry: Registry, builder: Op, dtype: str | None, mode: M
 def _request(registry: Registry, builder: Op, dtype: str | None, mode: Mode) -> Request:
     op = builder.schema.name
     call = Invocation.hypothetical(builder.schema, dict(settings_of(builder).attrs), dtype)
-    gradient = registry.spec(op).differentiable
+    gradient = registry.declaration(op).differentiable
     return Request(op, "cpu", dtype, call=call, mode=mode, gradient=gradient)

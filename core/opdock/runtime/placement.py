@@ -55,7 +55,7 @@ def place(
         xla=not is_eager and _tf_private.inside_xla(),
         call=call,
         mode="eager" if is_eager else "traced",
-        gradient=registry.spec(op).differentiable,
+        gradient=registry.declaration(op).differentiable,
     )
     kernels = {kernel: registry.owner(kernel) for kernel in registry.kernels(op)}
     refusals = []

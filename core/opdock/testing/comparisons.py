@@ -1,0 +1,149 @@
+"""Comparisons: how far each element of a result may be from the reference's.
+
+Integers, bools and strings are always compared exactly. An op with several right answers gives a
+function in place of a comparison.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from opdock.contracts.judging import Array
+from opdock.testing import numbers
+from opdock.testing.references import Arguments
+
+MAX_LOW_PRECISION_ROUNDINGS = 12
+"""Long sums of 16-bit numbers must be accumulated in a wider type, so their bound stops growing."""
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """One result as the reference gives it, with what a comparison may need to know of the call."""
+
+    values: Array
+    dtype: str
+    """The dtype whose precision counts: the result's own."""
+    arguments: Arguments
+    evaluate: Callable[[Arguments], Array]
+    """The same result of the reference, for other arguments."""
+
+    @property
+    def input_shapes(self) -> list[tuple[int, ...]]:
+        values = self.arguments.inputs.values()
+        return [
+            a.shape for value in values for a in (value if isinstance(value, list) else [value])
+        ]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The base of the comparisons. As it is, it allows no error beyond rounding to the dtype."""
+
+    _: KW_ONLY
+    signed_zeros: bool = False
+    """Whether 0 and -0 differ."""
+    slack: bool = False
+    """Whether to allow also for how far rounding the inputs would move the result."""
+
+    def allowed_error(self, expected: Expectation) -> Array | float:
+        """The largest error of each element."""
+        return 0.0
+
+    def __str__(self) -> str:
+        return "Exactly equal" + (", with the sign of zero." if self.signed_zeros else ".")
+
+
+EXACT = Comparison()
+"""Equal to the reference's result once that is rounded to the dtype. 0 equals -0."""
+IDENTICAL = Comparison(signed_zeros=True)
+"""As `EXACT`, and zeros have the same sign."""
+
+
+@dataclass(frozen=True)
+class Ulps(Comparison):
+    """A relative error of at most `count` units in the last place, however tiny the result.
+
+    Formats of 16 bits or fewer get `low_precision` units, since a kernel can compute them in
+    float32. Where a formula cancels, `scale` gives the size of its terms, and units are those of
+    that size if it is larger than the result. It is called as the reference is.
+    """
+
+    count: float
+    _: KW_ONLY
+    low_precision: float = 2
+    scale: Callable[..., Any] | None = None
+
+    def allowed_error(self, expected: Expectation) -> Array:
+        size = np.abs(expected.values)
+        if self.scale:
+            size = np.fmax(size, np.abs(expected.arguments.pass_to(self.scale)))
+        count = self.low_precision if numbers.is_low_precision(expected.dtype) else self.count
+        return np.asarray(count * numbers.epsilon(expected.dtype) * size)
+
+    def __str__(self) -> str:
+        unit = " of the formula's largest term" if self.scale else ""
+        return f"Within {self.count:g} ULPs{unit}, or {self.low_precision:g} in 16-bit dtypes."
+
+
+@dataclass(frozen=True)
+class Accumulates(Comparison):
+    """For sums and sums of products: a bound that grows with the root of the number of terms.
+
+    It is relative to the sum of the terms' sizes, which is the reference's result for the absolute
+    values of the inputs. An op that subtracts gives that sum as `scale`, called as the reference
+    is. `roundings` counts those that each term suffers before it is added.
+    """
+
+    roundings: float = 2
+    _: KW_ONLY
+    scale: Callable[..., Any] | None = None
+
+    def allowed_error(self, expected: Expectation) -> Array:
+        sizes = expected.arguments.mapped(lambda a: np.where(np.isfinite(a), np.abs(a), 0))
+        total = sizes.pass_to(self.scale) if self.scale else expected.evaluate(sizes)
+        # A sum of ones counts its terms. For a mean, the ratio of the sizes does.
+        ones = np.abs(np.ma.filled(expected.evaluate(sizes.mapped(np.ones_like)), 1))
+        largest_input = max(map(math.prod, expected.input_shapes), default=1)
+        terms = np.fmax(ones, largest_input / max(expected.values.size, 1))
+        roundings = self.roundings + np.minimum(terms, 2 * np.sqrt(terms))
+        if numbers.is_low_precision(expected.dtype):
+            roundings = np.minimum(roundings, MAX_LOW_PRECISION_ROUNDINGS)
+        size = np.fmax(np.abs(np.ma.filled(total, 0)), np.abs(expected.values))
+        return np.asarray(roundings * numbers.epsilon(expected.dtype) / 2 * size)
+
+    def __str__(self) -> str:
+        return "Within the rounding error of a sum, which grows with the root of its length."
+
+
+@dataclass(frozen=True)
+class Normwise(Comparison):
+    """As `Ulps`, but units are those of the result's typical size, if an element is smaller.
+
+    It suits transforms, normalisations and linear solves, which spread their rounding errors over
+    all elements. In 32 and 64 bits the bound grows with the root of the longest axis past 16.
+    """
+
+    count: float
+    _: KW_ONLY
+    low_precision: float = 4
+    scale: Callable[..., Any] | None = None
+
+    def allowed_error(self, expected: Expectation) -> Array:
+        size = np.fmax(np.abs(expected.values), numbers.root_mean_square(expected.values))
+        if self.scale:
+            size = np.fmax(size, np.abs(expected.arguments.pass_to(self.scale)))
+        if numbers.is_low_precision(expected.dtype):
+            count = self.low_precision
+        else:
+            longest = max((n for shape in expected.input_shapes for n in shape), default=1)
+            count = self.count * max(1, math.sqrt(longest / 16))
+        return np.asarray(count * numbers.epsilon(expected.dtype) * size)
+
+    def __str__(self) -> str:
+        return (
+            f"Within {self.count:g} ULPs of the result's typical size, "
+            f"or {self.low_precision:g} in 16-bit dtypes."
+        )

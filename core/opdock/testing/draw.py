@@ -1,0 +1,268 @@
+"""`Draw`: the source of a sample's sizes, choices and values."""
+
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+
+import numpy as np
+
+from opdock.contracts.judging import Array
+from opdock.declaration.schema import Schema
+from opdock.errors import SchemaError
+from opdock.testing.domains import ANY, Domain, Values
+from opdock.testing.numbers import numpy_dtype
+
+T = TypeVar("T")
+
+Sample: TypeAlias = dict[str, Any]
+"""The arguments of one call, inputs and attributes together, by name.
+
+An input may be a Python value, which gets the input's dtype. A variable is given as the array that
+it holds. The kit draws any bool, enumerated or float attribute that is left out.
+"""
+Samples: TypeAlias = Callable[["Draw"], Sample]
+"""A sample generator."""
+
+MAX_RANK = 6
+MAX_ELEMENTS = 2**21
+"""In one input. A sample that asks for more is drawn again."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The case that the kit asks a generator for. The same request gives the same sample."""
+
+    seed: int
+    values: Values = "ordinary"
+    sizes: Mapping[int, int] = field(default_factory=dict)
+    """By its number, the answer to a call of `Draw.size`."""
+    other_sizes: int | None = None
+    """Roughly the answer to every other call. None gives small sizes."""
+    max_rank: int = MAX_RANK
+    choices: Sequence[int] | None = None
+    """The answers of an earlier `Draw`, perhaps made smaller, in place of random ones."""
+
+
+class Window(NamedTuple):
+    """One spatial axis of a convolution or a pooling."""
+
+    input: int
+    size: int
+    stride: int
+    dilation: int
+    padding: tuple[int, int]
+    """Before and after the input."""
+    output: int
+
+
+class Draw:
+    """What a sample generator asks for sizes, choices and values.
+
+    The kit decides which sizes are empty or large and which values are special, so one generator
+    serves every check. Every answer is recorded, and a failure shrinks by replaying smaller
+    answers: an integer shrinks towards its lower end, and a choice towards its first option.
+    """
+
+    def __init__(
+        self, schema: Schema, dtype: str, types: Mapping[str, str], request: Request
+    ) -> None:
+        self.schema = schema
+        self.dtype = dtype
+        """The dtype under test: that of `T`, or of the op's main type attribute."""
+        self.types = types
+        """The value of every type attribute."""
+        self.rng = np.random.default_rng(request.seed)
+        """For values that need not shrink."""
+        self.choices: list[int] = []
+        self.sizes: list[int] = []
+        self.optional_because: str | None = None
+        self.is_elementwise = False
+        self._request = request
+        # Two streams, and one number for each answer, so that a large size changes no other choice.
+        self._random = random.Random(request.seed)
+        self._random_sizes = random.Random(f"sizes {request.seed}")
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of the op's inputs, in order."""
+        return list(self.schema.input_args)
+
+    @property
+    def values(self) -> Values:
+        """The kind of values that this case asks for."""
+        return self._request.values
+
+    # Choices.
+
+    def integer(self, low: int, high: int) -> int:
+        """From `low` to `high`, both included. The ends come more often."""
+        if high < low:
+            self.reject(f"no integer lies from {low} to {high}")
+        share = self._random.random()
+        if high - low > 8:
+            share = 1.25 * share - 0.125
+        return self._answer(
+            min(max(low + math.floor(share * (high - low + 1)), low), high), low, high
+        )
+
+    def choice(self, options: Sequence[T]) -> T:
+        """One of the options, of which the first should be the simplest."""
+        return options[self._answer(int(self._random.random() * len(options)), 0, len(options) - 1)]
+
+    def in_turn(self, options: Sequence[T]) -> T:
+        """As `choice`, but a check's successive cases go through all of the options."""
+        return options[self._answer(self._request.seed % len(options), 0, len(options) - 1)]
+
+    def boolean(self, chance: float = 0.5) -> bool:
+        return bool(self._answer(int(self._random.random() < chance), 0, 1))
+
+    def permutation(self, count: int) -> list[int]:
+        """The numbers below `count` in any order. It shrinks to the identity."""
+        remaining = list(range(count))
+        return [remaining.pop(self.integer(0, len(remaining) - 1)) for _ in range(count)]
+
+    # Sizes and shapes.
+
+    def size(self, smallest: int = 0, largest: int = MAX_ELEMENTS) -> int:
+        """The length of an axis: small in most cases, and 0 or large when a check asks for it."""
+        request = self._request
+        if len(self.sizes) in request.sizes:
+            size = request.sizes[len(self.sizes)]
+        elif request.other_sizes is not None:
+            size = request.other_sizes + self._random_sizes.randrange(3)
+        else:
+            size = self._small_size()
+        self.sizes.append(self._answer(min(max(size, smallest), largest), smallest, largest))
+        return self.sizes[-1]
+
+    def rank(self, smallest: int = 0, largest: int = MAX_RANK) -> int:
+        """A number of axes. Ranks 1 to 4 come more often."""
+        ranks = range(smallest, max(smallest, min(largest, self._request.max_rank)) + 1)
+        weights = [2 if 1 <= rank <= 4 else 1 for rank in ranks]
+        return self._answer(self._random.choices(ranks, weights)[0], smallest, largest)
+
+    def shape(self, min_rank: int = 0, max_rank: int = MAX_RANK, smallest: int = 0) -> list[int]:
+        """A shape whose sizes are at least `smallest`."""
+        return [self.size(smallest) for _ in range(self.rank(min_rank, max_rank))]
+
+    def broadcast_shapes(self, count: int, max_rank: int = 5) -> list[list[int]]:
+        """Shapes that broadcast together. TensorFlow's kernels broadcast over at most 5 axes."""
+        full = self.shape(max_rank=max_rank)
+        shapes = [list(full) for _ in range(count)]
+        for shape in shapes:
+            if self.boolean(0.45):
+                shape[:] = [1 if self.boolean(0.3) else size for size in shape]
+                del shape[: self.integer(0, len(shape))]
+        return shapes
+
+    def axis(self, rank: int, negative: bool = True) -> int:
+        """One axis, perhaps counted from the end."""
+        axis = self.integer(0, rank - 1)
+        return axis - rank if negative and self.boolean() else axis
+
+    def axes(self, rank: int, negative: bool = True, repeats: bool = False) -> list[int]:
+        """Any number of axes, in any order. With `repeats`, one may come twice."""
+        axes = self.permutation(rank)[
+            : self.integer(0 if self.boolean(0.15) else min(rank, 1), rank)
+        ]
+        if repeats and axes and self.boolean(0.2):
+            axes.append(axes[0])
+        return [axis - rank if negative and self.boolean() else axis for axis in axes]
+
+    def slice(self, length: int) -> slice:
+        """A Python slice of an axis, with any step, and bounds that may be open or past the end."""
+        step = self.choice([1, 1, 2, 3, -1, -2])
+        first = self.integer(0, length // 2)
+        last = length - self.integer(0, (length + 1) // 2)
+        bounds = (first, last) if step > 0 else (last - 1, first - 1)
+
+        def spelled(bound: int) -> int | None:
+            beyond = length + 2 if bound >= length / 2 else -length - 2
+            return self.choice([bound, bound, bound - length, None, beyond])
+
+        return slice(spelled(bounds[0]), spelled(bounds[1]), step)
+
+    def window(self, padding: str, dilates: bool = False, strides: bool = True) -> Window:
+        """An axis with a sliding window, for the padding `VALID`, `SAME` or `EXPLICIT`.
+
+        With `SAME`, the window may be larger than the input.
+        """
+        size = self.choice([1, 2, 3, 3, 4, 7])
+        stride = self.choice([1, 1, 2, 3]) if strides else 1
+        dilation = self.choice([1, 2, 3]) if dilates else 1
+        reach = (size - 1) * dilation + 1
+        if padding == "SAME":
+            length = self.size(1)
+            output = math.ceil(length / stride)
+            total = max((output - 1) * stride + reach - length, 0)
+            return Window(length, size, stride, dilation, (total // 2, total - total // 2), output)
+        before = after = 0
+        if padding == "EXPLICIT":
+            before, after = self.integer(0, size - 1), self.integer(0, size - 1)
+        length = max(reach - before - after, 1) - 1 + self.size(1)
+        output = (length + before + after - reach) // stride + 1
+        return Window(length, size, stride, dilation, (before, after), output)
+
+    # Values.
+
+    def dtype_of(self, name: str) -> str:
+        """The dtype of an input. A variable's is the dtype under test."""
+        dtype = self.schema.input_args[name].dtype
+        return self.dtype if dtype == "resource" else self.types.get(dtype, dtype)
+
+    def array(self, name: str, shape: Sequence[int], domain: Domain = ANY) -> Array:
+        """Values for the input of this name."""
+        return domain.draw(self.rng, self._checked(shape), self.dtype_of(name), self.values)
+
+    def indices(self, name: str, shape: Sequence[int], bound: int, unique: bool = False) -> Array:
+        """Values from 0 to `bound` - 1 for this input. They repeat, unless they are `unique`."""
+        count, dtype = math.prod(self._checked(shape)), numpy_dtype(self.dtype_of(name))
+        bound = min(bound, np.iinfo(dtype).max)
+        if count and bound < (count if unique else 1):
+            self.reject(f"{name} cannot hold {count} indices below {bound}")
+        if unique:
+            return self.rng.permutation(bound)[:count].astype(dtype).reshape(shape)
+        drawn = self.rng.integers(max(bound, 1), size=count)
+        if count > 1 and self.rng.random() < 0.6:
+            drawn[self.rng.integers(count, size=2)] = self.rng.choice([0, bound - 1, drawn[0]])
+        return drawn.astype(dtype).reshape(shape)
+
+    # What the kit should know of a sample.
+
+    def elementwise(self) -> None:
+        """Say that each output element depends only on the input elements at its position.
+
+        A failure then names those inputs' values, and shrinks to that one element.
+        """
+        self.is_elementwise = True
+
+    def optional(self, reason: str) -> None:
+        """Let a kernel refuse this sample, which is then skipped. An answer is still judged."""
+        self.optional_because = reason
+
+    def reject(self, reason: str) -> NoReturn:
+        """Give up on this sample. The kit draws another, and fails if too few are valid."""
+        raise SchemaError(f"{self.schema.name}: {reason}")
+
+    def _answer(self, drawn: int, low: int, high: int) -> int:
+        """Record `drawn`, or the replayed answer in its place."""
+        replayed, position = self._request.choices, len(self.choices)
+        if replayed is not None:
+            drawn = min(low + replayed[position], high) if position < len(replayed) else low
+        self.choices.append(drawn - low)
+        return drawn
+
+    def _small_size(self) -> int:
+        """Unlike the last few, so that axes cannot be mistaken for each other."""
+        if self._random_sizes.random() < 0.12:
+            return 1
+        if math.prod(self.sizes[-5:]) > 200:
+            return self._random_sizes.randint(1, 3)
+        return self._random_sizes.choice([n for n in range(2, 8) if n not in self.sizes[-3:]])
+
+    def _checked(self, shape: Sequence[int]) -> tuple[int, ...]:
+        if math.prod(shape) > MAX_ELEMENTS:
+            self.reject(f"the shape {tuple(shape)} has more than {MAX_ELEMENTS} elements")
+        return tuple(shape)

@@ -1,0 +1,83 @@
+"""Facts about dtypes: their kind, precision and range."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opdock.contracts.judging import Array
+
+
+class FloatFormat(NamedTuple):
+    """For a complex dtype, the format of each part."""
+
+    epsilon: float
+    smallest_normal: float
+    largest: float
+
+
+def name_of(dtype: Any) -> str:
+    """TensorFlow's name for a numpy dtype. A name is returned as it is."""
+    if isinstance(dtype, str):
+        return dtype
+    return "string" if dtype.kind in "OSU" else _numpy_name(dtype)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "string":
+        return np.dtype(object)
+    import ml_dtypes  # Deferred: it takes a second, which every command would pay.
+
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def is_inexact(dtype: Any) -> bool:
+    """Whether it is a floating-point or a complex dtype."""
+    return name_of(dtype).startswith(("float", "bfloat", "complex"))
+
+
+def is_complex(dtype: Any) -> bool:
+    return name_of(dtype).startswith("complex")
+
+
+def is_integer(dtype: Any) -> bool:
+    return name_of(dtype).startswith(("int", "uint"))
+
+
+def is_low_precision(dtype: Any) -> bool:
+    """Whether it is a floating-point dtype of 16 bits or fewer."""
+    return is_inexact(dtype) and epsilon(dtype) > 1e-4
+
+
+def epsilon(dtype: Any) -> float:
+    """The distance from 1 to the next larger number of this dtype."""
+    return float_format(name_of(dtype)).epsilon
+
+
+@functools.cache
+def float_format(name: str) -> FloatFormat:
+    import ml_dtypes
+
+    info: Any = ml_dtypes.finfo(numpy_dtype(name))  # type: ignore[no-untyped-call]
+    return FloatFormat(float(info.eps), float(info.smallest_normal), float(info.max))
+
+
+def widen(array: Array) -> Array:
+    """A copy, in float64 or complex128 if it is inexact."""
+    if not is_inexact(array.dtype):
+        return array.copy()
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def root_mean_square(array: Array) -> float:
+    """Of the finite elements, computed so that huge ones do not overflow."""
+    sizes = np.abs(array[np.isfinite(array)])
+    largest = float(sizes.max(initial=0))
+    return largest * float(np.sqrt(np.mean(np.square(sizes / largest)))) if largest else 0.0
+
+
+@functools.cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    # numpy works out a dtype's name in Python, which is slow enough to show in the kit's profile.
+    return dtype.name
