@@ -1,6 +1,8 @@
 """One switch for the XLA compilation that kernels do on their own."""
 
 import functools
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,10 +14,11 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _allowed = ContextVar("xla_allowed", default=True)
+_has_lost_its_threads = False
 
 
 def compiled(fn: Callable[P, R]) -> Callable[P, R]:
-    """`fn` compiled by XLA, except inside `without_xla`, where it is called as it is."""
+    """`fn` compiled by XLA, or called as it is where `xla_allowed` is false."""
 
     @functools.cache
     def function() -> Callable[P, R]:
@@ -26,7 +29,7 @@ def compiled(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        return (function() if _allowed.get() else fn)(*args, **kwargs)
+        return (function() if xla_allowed() else fn)(*args, **kwargs)
 
     return unconverted(run)
 
@@ -42,5 +45,28 @@ def without_xla() -> Iterator[None]:
 
 
 def xla_allowed() -> bool:
-    """False inside `without_xla`. A gradient traced later must remember its forward's answer."""
-    return _allowed.get()
+    """Whether a kernel may compile with XLA here.
+
+    It may not inside `without_xla`, on a device that has no XLA compiler, under
+    `enable_check_numerics`, or in a process that was forked after TensorFlow had started.
+    A gradient that is traced later must remember the answer that its forward pass got.
+    """
+    if _has_lost_its_threads or not _allowed.get():
+        return False
+
+    from opdock.runtime import compiler  # Deferred: this import loads TensorFlow.
+
+    return compiler.can_compile()
+
+
+def _after_fork() -> None:
+    """A child has none of the threads of TensorFlow's runtime, so any function would hang."""
+    global _has_lost_its_threads
+    if hasattr(sys.modules.get("tensorflow"), "function"):  # It has been imported, and in full.
+        from opdock.runtime import _tf_private
+
+        _has_lost_its_threads = _tf_private.has_runtime_started()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,6 +1,14 @@
 """The part of `opdock.extend` that loads TensorFlow."""
 
+from opdock.runtime.compiler import has_xla_compiler
 from opdock.runtime.devices import backend_of, devices_agree, matching_devices, parse_device
 from opdock.runtime.tf_kernels import KernelTable
 
-__all__ = ["KernelTable", "backend_of", "devices_agree", "matching_devices", "parse_device"]
+__all__ = [
+    "KernelTable",
+    "backend_of",
+    "devices_agree",
+    "has_xla_compiler",
+    "matching_devices",
+    "parse_device",
+]
