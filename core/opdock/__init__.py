@@ -1,6 +1,7 @@
 """A registry of TensorFlow ops. Importing it does not import TensorFlow."""
 
 from opdock import _pickled_paths, ops
+from opdock.authoring.node_runs import node_run_index
 from opdock.authoring.xla import compiled, without_xla, xla_allowed
 from opdock.bridge import install
 from opdock.contracts.defects import Defect
@@ -114,6 +115,7 @@ __all__ = [
     "inspect",
     "install",
     "installed_plugins",
+    "node_run_index",
     "ops",
     "port",
     "without_xla",

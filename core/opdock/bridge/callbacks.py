@@ -1,8 +1,12 @@
-"""What TensorFlow calls to make and to run a bridged node, and on which thread the work is done."""
+"""What TensorFlow calls to make and to run a bridged node, and on which thread the work is done.
+
+Neither callback may let an exception escape: ctypes would print it, and the graph would hang.
+"""
 
 import atexit
 import contextvars
 import functools
+import inspect
 import sys
 import threading
 import time
@@ -11,21 +15,23 @@ from typing import Any
 
 import tensorflow as tf
 
+from opdock.authoring.node_runs import running_node
 from opdock.bridge import capi, choice, failures, signals
-from opdock.bridge.node import Node
+from opdock.bridge.node import BridgedNode
 from opdock.bridge.workers import Workers
 from opdock.errors import NotReadyError
 from opdock.registry.registry import Registry
 
-_RETRY_SECONDS = (0.001, 0.05)
+_SHORTEST_RETRY_SECONDS = 0.001
+_LONGEST_RETRY_SECONDS = 0.05
 _EXITING = "opdock: Python is exiting"
 
 _workers = Workers()
 _wait = 0.0
 _registries: dict[str, list[tuple[dict[str, int], Registry]]] = {}
-"""By op, each registered kernel's type constraints and where its stand-ins are."""
-_nodes: dict[bytes, Node] = {}
-_nodes_by_id: dict[int, Node] = {}
+"""By op, each registered kernel's type constraints, and the registry that supplies it."""
+_nodes: dict[bytes, BridgedNode] = {}
+_nodes_by_id: dict[int, BridgedNode] = {}
 """Nodes are shared and never freed: TensorFlow deletes kernels even after Python has ended."""
 
 
@@ -37,6 +43,7 @@ _thread = _Thread()
 
 
 def register_missing(registry: Registry, wait: float) -> None:
+    """Register a kernel with TensorFlow for each of its gaps that the registry can fill."""
     global _wait
     variables = capi.reaches_variables()
     _wait = wait
@@ -46,59 +53,73 @@ def register_missing(registry: Registry, wait: float) -> None:
         capi.register(op, types, _create, _compute)
 
 
-def _create(pointer: int) -> int | None:
+def _create(construction: int) -> int | None:
+    """Make the kernel of one node. TensorFlow passes the result to `_compute`."""
     try:
-        node = _node(tf.compat.v1.NodeDef.FromString(capi.node_def(pointer)))
+        node = _shared_node(tf.compat.v1.NodeDef.FromString(capi.node_def(construction)))
         node.check_not_running()
+        return capi.KernelState.allocate(id(node))
     except BaseException as error:
         if signals.is_from_handler(error):
-            raise  # To `_rescue`, since this callback's result is taken for a key.
-        capi.fail_construction(pointer, *failures.status(error))
+            raise  # `_rescue` fails the construction, and raises this in the caller.
+        capi.fail_construction(construction, *failures.status(error))
         return None
-    return id(node)
 
 
-def _compute(key: int, pointer: int, done: int) -> None:
-    run = _Run(key, pointer, done)
+def _compute(kernel: int, context: int, done: int) -> None:
+    """Start one run of a node."""
+    run = _Run(kernel, context, done)
+    # TensorFlow's own threads have no Python frame below this callback.
+    python_caller = sys._getframe().f_back
     try:
         # A Python thread may hold the GIL, as `import_graph_def` does, and no worker could run.
         # But a thread that is finishing another node would nest ever deeper in a loop.
-        if sys._getframe().f_back and not _thread.is_finishing:
+        if python_caller and not _thread.is_finishing:
             with signals.Held(), _workers.busy():
                 run.attempt()
         else:
             run.hand_over()
     except BaseException as error:
-        run.abandon(error, sys._getframe().f_back)
+        run.abandon(error, python_caller)
 
 
-def _node(node_def: Any) -> Node:
+def _shared_node(node_def: Any) -> BridgedNode:
+    """The one object for all nodes with this op, device and attributes."""
     attrs = {name: value for name, value in node_def.attr.items() if not name.startswith("_")}
-    essence = tf.compat.v1.NodeDef(op=node_def.op, device=node_def.device, attr=attrs)
+    nameless = tf.compat.v1.NodeDef(op=node_def.op, device=node_def.device, attr=attrs)
     registry = next(
         registry
         for types, registry in _registries[node_def.op]
         if all(attrs[name].type == dtype for name, dtype in types.items())
     )
-    key = essence.SerializeToString(deterministic=True)
-    node = _nodes.setdefault(key, Node(essence, registry))
+    key = nameless.SerializeToString(deterministic=True)
+    node = _nodes.setdefault(key, BridgedNode(nameless, registry))
     return _nodes_by_id.setdefault(id(node), node)
 
 
 class _Run:
     """One run of a node. It ends with outputs or with an error, and is finished exactly once."""
 
-    def __init__(self, key: int, pointer: int, done: int) -> None:
-        self._key, self._context = key, capi.Context(pointer, done)
+    def __init__(self, kernel: int, context: int, done: int) -> None:
+        state = capi.KernelState.from_address(kernel)
+        self._node, self._index = _nodes_by_id[state.node_id], state.next_run()
+        self._context = capi.Context(context, done)
         self._start = time.monotonic()
+        self._is_waiting = False
         self._in_worker = threading.Lock()
 
     def attempt(self) -> None:
+        """Run the kernel, and finish unless it has to wait for another node."""
         if self._context.is_finished:  # A signal came while it was being handed over.
             return
         if _workers.is_closed and threading.current_thread() is not threading.main_thread():
             self._context.fail(tf.errors.CANCELLED, _EXITING)
-        elif not self._has_ended():
+        elif self._is_waiting and self._context.is_cancelled:
+            message = f"{self._node.op}: its step was cancelled while it was waiting"
+            self._context.fail(tf.errors.CANCELLED, message)
+        elif (delay := self._run_kernel()) is not None:
+            self._is_waiting = True
+            self.hand_over(delay)
             return
         _thread.is_finishing = True
         try:
@@ -107,36 +128,38 @@ class _Run:
             _thread.is_finishing = False
 
     def hand_over(self, delay: float = 0.0) -> None:
+        """Let a worker thread make the next attempt."""
         self._context.keep()
         _workers.submit(functools.partial(contextvars.copy_context().run, self._resume), delay)
 
-    def abandon(self, error: BaseException, caller: FrameType | None) -> None:
+    def abandon(self, error: BaseException, python_caller: FrameType | None) -> None:
+        """Fail and finish, unless that has happened. A signal's exception goes to the caller."""
         with self._in_worker:  # Finishing frees what a worker may be reading.
             self._context.fail(*failures.status(error))
             self._context.finish()
         if signals.is_from_handler(error):
-            signals.raise_on_return(error, caller)
+            signals.raise_on_return(error, python_caller)
 
     def _resume(self) -> None:
         with self._in_worker:
             self.attempt()
 
-    def _has_ended(self) -> bool:
+    def _run_kernel(self) -> float | None:
+        """Set the node's outputs or its error. If it must wait, give the seconds to do so."""
         try:
-            _nodes_by_id[self._key].run(self._context)
+            with running_node(self._index):
+                self._node.run(self._context)
         except NotReadyError as error:
             waited = time.monotonic() - self._start
             # A stateless node has nothing to wait for, and may be running under the GIL.
-            if _nodes_by_id[self._key].is_stateful and waited < _wait:
-                shortest, longest = _RETRY_SECONDS
-                self.hand_over(min(max(waited / 4, shortest), longest))
-                return False
+            if self._node.is_stateful and waited < _wait:
+                return min(max(waited / 4, _SHORTEST_RETRY_SECONDS), _LONGEST_RETRY_SECONDS)
             self._context.fail(tf.errors.DEADLINE_EXCEEDED, f"{error} (waited {waited:.1f} s)")
         except BaseException as error:
             if signals.is_from_handler(error):
                 raise
             self._context.fail(*failures.status(error))
-        return True
+        return None
 
 
 @functools.cache
@@ -146,16 +169,25 @@ def _add_hooks() -> None:
 
 
 def _rescue(other_hook: Any, unraisable: Any) -> None:
-    """End the node of a callback that a signal handler stopped before its `try` was reached."""
-    frame = unraisable.exc_traceback and unraisable.exc_traceback.tb_frame
-    error, arguments = unraisable.exc_value, frame.f_locals if frame else {}
-    if frame and frame.f_code is _create.__code__:
-        capi.fail_construction(arguments["pointer"], *failures.status(error))
-        signals.raise_on_return(error, frame.f_back)
-    elif frame and frame.f_code is _compute.__code__ and "run" not in arguments:
-        _Run(arguments["key"], arguments["pointer"], arguments["done"]).abandon(error, frame.f_back)
-    else:
+    """End the node of a callback that an exception has escaped from.
+
+    A signal handler can raise at any instruction, also before a callback has reached its `try`.
+    ctypes reports that to `sys.unraisablehook`, with a traceback that starts at the callback.
+    """
+    error, traceback = unraisable.exc_value, unraisable.exc_traceback
+    if traceback is None or traceback.tb_frame.f_code not in (_create.__code__, _compute.__code__):
         other_hook(unraisable)
+        return
+    callback = traceback.tb_frame
+    names, _, _, values = inspect.getargvalues(callback)
+    arguments = [values[name] for name in names]
+    if callback.f_code is _create.__code__:
+        capi.fail_construction(arguments[0], *failures.status(error))
+        signals.raise_on_return(error, callback.f_back)
+        return
+    started = [value for value in values.values() if isinstance(value, _Run)]
+    run = started[0] if started else _Run(*arguments)
+    run.abandon(error, callback.f_back)
 
 
 def _close() -> None:

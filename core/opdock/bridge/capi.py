@@ -1,8 +1,9 @@
-"""TensorFlow's kernel C API (tensorflow/c/kernels.h) in numpy's terms. All ctypes code is here."""
+"""TensorFlow's kernel C API (tensorflow/c/kernels.h) in numpy's terms."""
 
 import ctypes
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -11,8 +12,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from packaging.version import Version
 
+from opdock.bridge import layouts
 from opdock.contracts.judging import Array
 from opdock.errors import OpdockError
 from opdock.runtime.tf_kernels import BRIDGED_PRIORITY
@@ -63,7 +64,6 @@ PRIORITY = BRIDGED_PRIORITY
 _STRING_BYTES = 24
 # One type for all sizes, since ctypes would make and cache a class for each.
 _Memory = ctypes.c_char * sys.maxsize
-_DONE_IS_BORROWED = Version(tf.__version__).release < (2, 22)
 _ADVICE = "`opdock port` rewrites a model so that it needs no new kernels"
 
 
@@ -79,7 +79,7 @@ def library() -> Any:
         raise OpdockError(f"{refusal}: {error}. {_ADVICE}") from None
     if missing := [symbol for symbol in _FUNCTIONS if not hasattr(loaded, symbol)]:
         raise OpdockError(f"{refusal}: it lacks the symbols {', '.join(missing)}. {_ADVICE}")
-    if _DONE_IS_BORROWED and sys.platform != "linux":
+    if layouts.DONE_IS_BORROWED and sys.platform != "linux":
         raise OpdockError(f"{refusal}: that needs TensorFlow 2.22. {_ADVICE}")
     for symbol, (result, *arguments) in {**_FUNCTIONS, **_VARIABLE_FUNCTIONS}.items():
         if function := getattr(loaded, symbol, None):
@@ -94,9 +94,9 @@ def reaches_variables() -> bool:
 def register(
     op: str, types: Mapping[str, int], create: Callable[..., Any], compute: Callable[..., Any]
 ) -> None:
-    """Add a CPU kernel. `compute(key, context, done)` gets the key that `create` returned."""
+    """Add a CPU kernel. `create` returns a `KernelState`, which `compute` then gets."""
     callbacks = _immortal(_Create, create), _immortal(_Compute, compute)
-    builder = library().TF_NewAsyncKernelBuilder(op.encode(), b"CPU", *callbacks, None)
+    builder = library().TF_NewAsyncKernelBuilder(op.encode(), b"CPU", *callbacks, _libc().free)
     library().TF_KernelBuilder_Priority(builder, PRIORITY)
     for attr, dtype in types.items():
         _checked(library().TF_KernelBuilder_TypeConstraint, builder, attr.encode(), dtype)
@@ -114,6 +114,35 @@ def fail_construction(construction: int, code: int, message: str) -> None:
     _report(library().TF_OpKernelConstruction_Failure, construction, code, message)
 
 
+class KernelState(ctypes.Structure):
+    """What one kernel of TensorFlow's owns. It is C memory, so that freeing it needs no Python."""
+
+    _fields_ = (("node_id", c_size_t), ("runs", c_int64))
+    _counting = threading.RLock()
+
+    @classmethod
+    def allocate(cls, node_id: int) -> int:
+        address: int | None = _libc().calloc(1, ctypes.sizeof(cls))
+        if address is None:
+            raise MemoryError
+        cls.from_address(address).node_id = node_id
+        return address
+
+    def next_run(self) -> int:
+        """Count a run, and give the number of earlier ones."""
+        with self._counting:
+            earlier: int = self.runs
+            self.runs = earlier + 1
+        return earlier
+
+
+@functools.cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None)
+    libc.calloc.restype, libc.calloc.argtypes = _P, [c_size_t, c_size_t]
+    return libc
+
+
 class Context:
     """One run of one node. After `finish`, TensorFlow has freed all that this refers to."""
 
@@ -125,10 +154,14 @@ class Context:
     def is_finished(self) -> bool:
         return self._done is None
 
+    @property
+    def is_cancelled(self) -> bool:
+        return layouts.is_cancelled(self._pointer)
+
     def keep(self) -> None:
         """Make this usable after the callback that got it has returned."""
-        if _DONE_IS_BORROWED and isinstance(self._done, int):
-            self._done = _moved(self._done)
+        if layouts.DONE_IS_BORROWED and isinstance(self._done, int):
+            self._done = layouts.move_function(self._done)
 
     def input(self, index: int) -> Array:
         tensor = _P()
@@ -181,28 +214,11 @@ class Context:
         """Let the graph go on. Only the first call counts."""
         run_callback = library().TF_RunAsyncOpKernelDoneCallback
         done, self._done = self._done, None
-        if done is not None:
+        if isinstance(done, layouts.StdFunction):
+            run_callback(ctypes.byref(done))
+            layouts.destroy_function(done)
+        elif done is not None:
             run_callback(done)
-        if isinstance(done, _StdFunction):
-            _destroy(done)
-
-
-# Before 2.22, `done` points to a std::function on the caller's stack, which is gone when a worker
-# finishes. libstdc++ lays one out as two words of state, a manager and an invoker.
-_StdFunction = _P * 4
-_MANAGER, _DESTROY = 2, 3
-_Manager = CFUNCTYPE(c_bool, _P, _P, c_int)
-
-
-def _moved(address: int) -> Any:
-    source = _StdFunction.from_address(address)
-    moved = _StdFunction(*source)
-    source[_MANAGER] = None
-    return moved
-
-
-def _destroy(function: Any) -> None:
-    _Manager(function[_MANAGER])(function, function, _DESTROY)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from opdock.bridge import choice
-from opdock.bridge.node import Node
+from opdock.bridge.node import BridgedNode
 from opdock.contracts.defects import Defect
 from opdock.declaration.invocation import Invocation
 from opdock.declaration.op import settings_of
@@ -54,7 +54,7 @@ def _gradient(registry: Registry, op: Any, *upstream: Any) -> Any:
     original = _tf_private.gradient_function(_originals.get(node_def.op))
     if original and not _has_wrong_gradient(node_def, registry):
         return original(op, *upstream)
-    node = Node(node_def, registry, "eager" if tf.executing_eagerly() else "traced")
+    node = BridgedNode(node_def, registry, "eager" if tf.executing_eagerly() else "traced")
     return _differentiate(node, registry, op, upstream)
 
 
@@ -65,7 +65,9 @@ def _has_wrong_gradient(node_def: Any, registry: Registry) -> bool:
     return any(defect.covers(call, "cpu") for defect in _gradient_defects(registry, node_def.op))
 
 
-def _differentiate(node: Node, registry: Registry, op: Any, upstream: tuple[Any, ...]) -> list[Any]:
+def _differentiate(
+    node: BridgedNode, registry: Registry, op: Any, upstream: tuple[Any, ...]
+) -> list[Any]:
     """Run the replacement kernel on the node's inputs, and take its gradient."""
     with tf.device(_device(node, registry)):
         with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -88,7 +90,7 @@ def _is_continuous(tensor: tf.Tensor) -> bool:
     return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
 
 
-def _device(node: Node, registry: Registry) -> str:
+def _device(node: BridgedNode, registry: Registry) -> str:
     """The caller's device, or the CPU if that is absent: TensorFlow ran the node regardless."""
     try:
         return placement.checked_device(node.op, _tf_private.enclosing_device(), registry)

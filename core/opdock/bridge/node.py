@@ -22,14 +22,14 @@ _updating = threading.RLock()
 
 
 class _Running(threading.local):
-    nodes: tuple["Node", ...] = ()
+    nodes: tuple["BridgedNode", ...] = ()
 
 
 _running = _Running()
 
 
-class Node:
-    """Stands for all nodes that have one op, one device and the same attributes."""
+class BridgedNode:
+    """Runs all nodes that have one op, one device and the same attributes."""
 
     def __init__(self, node_def: Any, registry: Registry, mode: Mode = "eager") -> None:
         definition = _tf_private.op_def(node_def.op)
@@ -113,11 +113,16 @@ def _inputs(context: Context, dtypes: Sequence[tf.DType]) -> Iterator[list[Any]]
         yield [tensor(index) for index in range(len(dtypes))]
         return
     with _updating:
-        before = {}
-        for index in (i for i, dtype in enumerate(dtypes) if dtype == tf.resource):
+        variables = [index for index, dtype in enumerate(dtypes) if dtype == tf.resource]
+        before, copies, by_address = {}, {}, {}
+        for index in variables:
             with context.variable(index) as memory:
                 before[index] = memory.copy()
-        copies = {i: _tf_private.ResourceVariable(v, trainable=False) for i, v in before.items()}
+                address = memory.ctypes.data if memory.size else object()
+            # A variable that is given twice gets one copy, so that validation sees it.
+            if address not in by_address:
+                by_address[address] = _tf_private.ResourceVariable(before[index], trainable=False)
+            copies[index] = by_address[address]
         yield [copies[i].handle if i in copies else tensor(i) for i in range(len(dtypes))]
         for index, copy in copies.items():
             after = np.asarray(copy.numpy())

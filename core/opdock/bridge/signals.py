@@ -1,6 +1,7 @@
 """Python runs signal handlers amid any code of the main thread, also in TensorFlow's callbacks."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes 20 times as long, to make enums.
+import ctypes
 import sys
 import threading
 import traceback
@@ -8,6 +9,10 @@ from types import FrameType
 from typing import Any, NoReturn
 
 _NUMBERS = sorted(_signal.valid_signals())
+
+_Sigaction = ctypes.c_char * 256
+"""Room for a `struct sigaction`, whose layout differs between systems."""
+_sigaction = None if sys.platform == "win32" else ctypes.PyDLL(None).sigaction
 
 
 class Held:
@@ -26,7 +31,7 @@ class Held:
         self._is_holding = True
         try:
             for number in self._handlers:
-                _signal.signal(number, self._receive)
+                _set_python_handler(number, self._receive)
         except BaseException:  # From a handler that was not held yet.
             self.__exit__()
             raise
@@ -35,7 +40,7 @@ class Held:
         try:
             for number, handler in self._handlers.items():
                 if _signal.getsignal(number) == self._receive:
-                    _signal.signal(number, handler)
+                    _set_python_handler(number, handler)
         finally:
             self._is_holding = False
         for number, frame in self._waiting.items():
@@ -50,6 +55,7 @@ class Held:
 
 
 def is_from_handler(error: BaseException) -> bool:
+    """Whether a signal handler raised this, and not the code that it interrupted."""
     if not _is_main_thread():
         return False
     codes = {getattr(getattr(h, "func", h), "__code__", None) for h in _handlers().values()}
@@ -72,8 +78,24 @@ def raise_on_return(error: BaseException, caller: FrameType | None) -> None:
         sys.settrace(lambda *_: None)
 
 
+def _set_python_handler(number: int, handler: Any) -> None:
+    """Change the handler that Python calls, and keep the one that the system calls.
+
+    `signal.signal` resets the latter, which may be that of `faulthandler` or of a C library.
+    """
+    if _sigaction is None:
+        _signal.signal(number, handler)
+        return
+    action = _Sigaction()
+    _sigaction(number, None, action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
+
+
 def _handlers() -> dict[int, Any]:
-    """Those that are written in Python, if this thread runs them."""
+    """The signal handlers that are written in Python, if this thread runs them."""
     numbers = _NUMBERS if _is_main_thread() else ()
     return {number: h for number in numbers if callable(h := _signal.getsignal(number))}
 

@@ -1,5 +1,6 @@
 """After `opdock.install()`, with one inter-op thread, where a blocked thread is a deadlock."""
 
+import faulthandler
 import gc
 import os
 import signal
@@ -37,7 +38,7 @@ from models import (
 
 import opdock
 import opdock_tpu_embedding as tpu
-from opdock.bridge import capi
+from opdock.bridge import capi, layouts
 
 PATIENCE = 60
 """Seconds for waits that end as soon as all is well."""
@@ -323,6 +324,17 @@ def case_variables_are_updated():
         close(session.run(variable), [0.5, 1.5])
 
 
+def case_one_variable_as_two_changed_inputs_is_refused():
+    if not capi.reaches_variables():
+        return
+    variable = tf.Variable([1, 2], dtype=tf.float16)
+    handles = {"var": variable.handle, "accum": tf.identity(variable.handle)}
+    scalars = dict.fromkeys(("lr", "l1", "l2"), tf.constant(1, tf.float16))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="the same variable"):
+        raw.ResourceApplyProximalAdagrad(**handles, **scalars, grad=tf.ones([2], tf.float16))
+    close(variable, [1, 2])
+
+
 def case_the_cells_have_gradients():
     check_gradients(lambda **x: raw.LSTMBlockCell(**x, use_peephole=True), lstm_inputs())
     given = lstm_inputs()
@@ -414,6 +426,52 @@ def case_a_recv_waits_for_a_bounded_time():
                 mode(receive)
         enqueue([2, 2])
         close(receive(), TABLE[[2, 2]])
+
+
+def case_a_recv_ends_with_its_step_and_takes_no_later_batch():
+    if not layouts.SEES_CANCELLATION:
+        return
+    with tpu.fresh_engine(), tf.Graph().as_default():
+        activations, enqueued = receive(), enqueue([2, 2])
+        configured = raw.ConfigureTPUEmbedding(config=CONFIG)
+        loaded = raw.LoadTPUEmbeddingStochasticGradientDescentParameters(parameters=TABLE, **SHARD)
+        with tf.compat.v1.Session() as session:
+            session.run(configured)
+            session.run(loaded)
+            start = time.monotonic()
+            with pytest.raises(tf.errors.DeadlineExceededError):
+                session.run(activations, options=tf.compat.v1.RunOptions(timeout_in_ms=200))
+            assert time.monotonic() - start < PATIENCE / 2
+            session.run(enqueued)
+            close(session.run(activations), TABLE[[2, 2]])
+
+
+def case_seeded_dropout_repeats_in_a_new_session():
+    def three_runs(op):
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            x, h = tf.ones([2, 8, 1]), tf.ones([2, 8, 1])
+            inputs = {"input": x, "input_h": h, "input_c": h, "params": tf.ones([32]) / 4}
+            output = op(**inputs)[0]
+            return np.stack([session.run(output) for _ in range(3)])
+
+    attrs = {"dropout": 0.5, "seed": 5, "seed2": -7}
+    first, second = (three_runs(lambda **x: raw.CudnnRNN(**x, **attrs)) for _ in range(2))
+    assert np.array_equal(first, second)
+    assert not np.array_equal(first[0], first[1])
+    close(first, three_runs(opdock.ops.CudnnRNN(**attrs).call))
+
+
+def case_faulthandler_keeps_its_signal():
+    acme.body, received = lambda x: x, []
+    signal.signal(signal.SIGUSR2, lambda *_: received.append(True))
+    with tempfile.TemporaryFile("w+") as log:
+        faulthandler.register(signal.SIGUSR2, log, chain=True)
+        custom(1.0)
+        signal.raise_signal(signal.SIGUSR2)
+        faulthandler.unregister(signal.SIGUSR2)
+        log.seek(0)
+        assert "case_faulthandler_keeps_its_signal" in log.read()
+    assert received
 
 
 def case_signals_reach_the_program():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 from tensorflow import Tensor
 
-from opdock import SchemaError
+from opdock import SchemaError, node_run_index
 from opdock_cudnn.geometry import MASK_SEED_DIGITS
 
 # Every digit is exact even in bfloat16, and all of them together fit an int64.
@@ -13,6 +13,9 @@ _BASE = 128
 
 # To TensorFlow's random ops the seeds (0, 0) mean "unseeded"; to cuDNN they are just a seed.
 _IN_PLACE_OF_ZEROS = (0, 2**62)
+
+# How far a stateful random op advances its Philox counter for each number that it gives.
+_COUNTS_PER_NUMBER = 256
 
 
 class Dropout(NamedTuple):
@@ -47,7 +50,23 @@ def draw(rate: float, seed: int, seed2: int, dtype: tf.DType) -> Dropout:
     if not rate:
         return Dropout(rate, tf.zeros([MASK_SEED_DIGITS], dtype))
     seed, seed2 = (seed, seed2) if seed or seed2 else _IN_PLACE_OF_ZEROS
-    digits = tf.raw_ops.RandomUniformInt(
-        shape=[MASK_SEED_DIGITS], minval=0, maxval=_BASE, seed=seed, seed2=seed2
+    return Dropout(rate, tf.cast(_next_digits(seed, seed2), dtype))
+
+
+def _next_digits(seed: int, seed2: int) -> Tensor:
+    shape = [MASK_SEED_DIGITS]
+    run = node_run_index()
+    if run is None or not tf.executing_eagerly():
+        return tf.raw_ops.RandomUniformInt(
+            shape=shape, minval=0, maxval=_BASE, seed=seed, seed2=seed2
+        )
+    # An eager op's state outlives a bridged node, so compute what the op would give in this run.
+    position = run * MASK_SEED_DIGITS * _COUNTS_PER_NUMBER
+    return tf.raw_ops.StatelessRandomUniformIntV2(
+        shape=shape,
+        key=tf.constant([seed % 2**64], tf.uint64),
+        counter=tf.constant([position, seed2 % 2**64], tf.uint64),
+        alg=tf.random.Algorithm.PHILOX.value,
+        minval=0,
+        maxval=_BASE,
     )
-    return Dropout(rate, tf.cast(digits, dtype))
