@@ -28,7 +28,7 @@ from tensorflow.python.framework.kernels import (
 )
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import control_flow_util, handle_data_util
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable, variable_accessed
 from tensorflow.python.saved_model.fingerprinting_utils import write_fingerprint
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "eager_context",
     "get_all_registered_kernels",
     "get_registered_kernels_for_op",
+    "variable_accessed",
     "write_fingerprint",
 ]
 
@@ -101,6 +102,21 @@ def set_variable_dtype(handle: tf.Tensor, dtype: str) -> None:
 
 def inside_xla() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+
+
+def has_tangents(tensors: list[tf.Tensor]) -> bool:
+    """Whether a ForwardAccumulator follows any of these tensors."""
+    return bool(pywrap_tfe.TFE_Py_PackJVPs(tensors)[1])
+
+
+def has_op_callbacks() -> bool:
+    return bool(eager_context().op_callbacks)
+
+
+def has_runtime_started() -> bool:
+    """Whether the eager runtime, with its devices and threads, exists. Asking does not start it."""
+    current = context.context_safe()
+    return current is not None and current._context_handle is not None
 
 
 def enclosing_device() -> str:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,38 +12,49 @@ from opdock.declaration.dtypes import dtype_name
 from opdock.declaration.invocation import Operand
 from opdock.declaration.schema import Arg, Schema
 from opdock.errors import SchemaError
-from opdock.runtime import _tf_private
+from opdock.runtime import _tf_private, variables
 
 _PYTHON_DTYPES = {"b": "bool", "i": "int32", "u": "uint64", "f": "float32", "c": "complex128"}
-_REFUSALS = (TypeError, ValueError, OverflowError, tf.errors.InvalidArgumentError)
+_NUMBERS = (int, float, complex, np.generic)
+_CONVERSION_ERRORS = (TypeError, ValueError, OverflowError, tf.errors.InvalidArgumentError)
+
+_ITEMS_SEARCHED = 16
+"""How many items of a nested list are searched for a tensor whose dtype the rest must take."""
+
+
+class _Given(NamedTuple):
+    """What the caller gave for one input, or for one element of a list input."""
+
+    arg: Arg
+    label: str
+    value: Any
 
 
 def convert(schema: Schema, attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
     """An `Operand` for each input, or a list of them."""
     schema.check_input_names(inputs)
-    slots: list[tuple[Arg, str, Any]] = []
+    givens = []
     for arg in schema.input_args.values():
         value = inputs[arg.name]
         if arg.count and not isinstance(value, list | tuple):
             raise SchemaError(
                 f"{schema.name}: {arg.name} is a {type(value).__name__}, expected a list of tensors"
             )
-        slots += [(arg, label, _unwrapped(element)) for label, element in arg.labelled(value)]
+        for label, element in arg.labelled(value):
+            givens.append(_Given(arg, label, variables.unwrapped(element)))
 
-    dtypes = _Dtypes(schema, attrs, slots)
+    dtypes = _Dtypes(schema, attrs, givens)
     operands: dict[str, Any] = {name: [] for name in schema.input_args}
-    for arg, label, value in slots:
-        dtype = dtypes.of(arg, value)
-        try:
-            if arg.resource:
-                operand = _variable(value, dtype)
-            else:
-                operand = _tensor(value, dtype, is_fixed=arg.dtype == dtype)
-        except _REFUSALS as error:
-            expected = "a variable or its handle" if arg.resource else f"a tensor of {dtype}"
-            raise SchemaError(
-                f"{schema.name}: {label} is {value!r:.120}, expected {expected}: {error}"
-            ) from None
+    changed: dict[int, str] = {}
+    for arg, label, value in givens:
+        operand = _operand(schema, arg, label, value, dtypes.of(arg, value))
+        if arg.resource and arg.resource.changed:
+            first = changed.setdefault(id(operand.tensor), label)
+            if first != label:
+                raise SchemaError(
+                    f"{schema.name}: {first} and {label} are the same variable, "
+                    "expected two, since the op changes both"
+                )
         if arg.count:
             operands[arg.name].append(operand)
         else:
@@ -51,67 +62,103 @@ def convert(schema: Schema, attrs: Mapping[str, Any], inputs: Mapping[str, Any])
     return operands
 
 
+def _operand(schema: Schema, arg: Arg, label: str, value: Any, dtype: str) -> Operand:
+    takes_a_handle = arg.resource is not None or dtype == "resource"
+    if takes_a_handle and isinstance(value, tf.Variable):
+        # An OpDef does not say which variables change, but an op with no outputs does nothing else.
+        is_changed = arg.resource.changed if arg.resource else not schema.output_args
+        if is_changed:
+            variables.require_one_copy(schema.name, label, value)
+        if schema.output_args:
+            _tf_private.variable_accessed(value)  # Tapes watch it, as they do when it is read.
+    try:
+        if arg.resource:
+            return _variable(value, dtype)
+        return _tensor(value, dtype, is_fixed=arg.dtype == dtype)
+    except _CONVERSION_ERRORS as error:
+        expected = "a variable or its handle" if arg.resource else f"a tensor of {dtype}"
+        raise SchemaError(
+            f"{schema.name}: {label} is {value!r:.120}, expected {expected}: {error}"
+        ) from None
+
+
 class _Dtypes:
     """The dtype that each input should have. Validation refuses those that have another."""
 
-    def __init__(self, schema: Schema, attrs: Mapping[str, Any], slots: list[tuple[Arg, str, Any]]):
-        self._attributes, self._slots = schema.attributes, slots
+    def __init__(self, schema: Schema, attrs: Mapping[str, Any], givens: list[_Given]) -> None:
+        self._attributes, self._givens = schema.attributes, givens
         self._bound = dict(attrs)
-        for arg, _, value in sorted(slots, key=lambda slot: slot[0].resource is None):
+        variables_first = sorted(givens, key=lambda given: given.arg.resource is None)
+        for arg, _, value in variables_first:
             if arg.dtype not in self._bound and (dtype := _own_dtype(arg, value)):
                 self._bound[arg.dtype] = dtype
 
     def of(self, arg: Arg, value: Any) -> str:
-        attr = self._attributes.get(arg.dtype)
         if arg.is_mixed_list:
-            return _own_dtype(arg, value) or _natural_dtype([value]) or "float32"
+            return _own_dtype(arg, value) or _dtype_for([value], allowed=(), default=None)
+        attr = self._attributes.get(arg.dtype)
         if not isinstance(attr, TypeAttr):
             return arg.dtype
         if arg.dtype not in self._bound:
-            natural = _natural_dtype([v for other, _, v in self._slots if other.dtype == arg.dtype])
-            options = [natural, attr.default, "int64" if natural == "int32" else None, "float32"]
-            fitting = (o for o in options if isinstance(o, str) and o in (attr.allowed or (o,)))
-            self._bound[arg.dtype] = next(fitting, None) or attr.allowed[0]
+            values = [given.value for given in self._givens if given.arg.dtype == arg.dtype]
+            default = None if attr.required else attr.default
+            self._bound[arg.dtype] = _dtype_for(values, attr.allowed, default)
         return str(self._bound[arg.dtype])
 
 
-def _unwrapped(value: Any) -> Any:
-    # A Keras 3 variable is no tf.Variable, but holds one.
-    held = getattr(value, "value", None) if hasattr(type(value), "handle") else None
-    return held if isinstance(held, tf.Variable) else value
-
-
 def _own_dtype(arg: Arg, value: Any) -> str | None:
-    """None for Python values and numpy scalars, which adapt."""
+    """The dtype of a tensor, variable or array. Python values and numpy scalars give None."""
     if isinstance(value, tf.Tensor | tf.Variable):
         if arg.resource and value.dtype == tf.resource:
             spec = _tf_private.handle_spec(value)
-            return spec and _name(spec.dtype)
+            return None if spec is None else _name(spec.dtype)
         return _name(value.dtype)
     if isinstance(value, np.ndarray) and not arg.resource:
-        return _array_dtype(value)
+        try:
+            return dtype_name(value.dtype)
+        except ValueError:
+            return None
     if isinstance(value, list | tuple):
-        return next(filter(None, (_own_dtype(arg, item) for item in value[:16])), None)
+        for item in value[:_ITEMS_SEARCHED]:
+            if dtype := _own_dtype(arg, item):
+                return dtype
     return None
 
 
-def _array_dtype(array: np.ndarray) -> str | None:
-    try:
-        return dtype_name(array.dtype)
-    except ValueError:
-        return None
-
-
-def _natural_dtype(values: list[Any]) -> str | None:
+def _dtype_for(values: list[Any], allowed: tuple[str, ...], default: Any) -> str:
+    """The dtype for values that have no tensor beside them: the first that the op allows."""
     leaves = tf.nest.flatten(values)
+    natural = _python_dtype(leaves)
+    wider = "int64" if natural == "int32" else None
+    for dtype in (_numpy_dtype(leaves), natural, default, wider, "float32"):
+        if dtype and (dtype in allowed or not allowed):
+            return dtype
+    return allowed[0]
+
+
+def _numpy_dtype(leaves: list[Any]) -> str | None:
+    """The common dtype of the numpy scalars, if there are any and the other numbers fit it."""
+    dtypes = {leaf.dtype for leaf in leaves if isinstance(leaf, np.generic)}
+    if not dtypes:
+        return None
+    others = [x for x in leaves if isinstance(x, _NUMBERS) and not isinstance(x, np.generic)]
+    try:
+        dtype = dtype_name(np.result_type(*dtypes))
+        if others:
+            _exactly(np.array(others), dtype)
+    except _CONVERSION_ERRORS:
+        return None
+    return dtype
+
+
+def _python_dtype(leaves: list[Any]) -> str | None:
+    """The dtype that TensorFlow gives such Python values."""
     if any(isinstance(leaf, str | bytes) for leaf in leaves):
         return "string"
-    numbers = np.array(
-        [leaf for leaf in leaves if isinstance(leaf, int | float | complex | np.generic)]
-    )
+    numbers = np.array([leaf for leaf in leaves if isinstance(leaf, _NUMBERS)])
     if not numbers.size:
         return None
-    if numbers.dtype.kind == "i" and np.abs(numbers).max() >= 2**31:
+    if numbers.dtype.kind == "i" and (numbers.min() < -(2**31) or numbers.max() >= 2**31):
         return "int64"
     return _PYTHON_DTYPES.get(numbers.dtype.kind)
 
@@ -119,7 +166,7 @@ def _natural_dtype(values: list[Any]) -> str | None:
 def _tensor(value: Any, dtype: str, is_fixed: bool) -> Operand:
     if isinstance(value, tf.Variable):
         # Ops of TensorFlow 1 change a reference variable through its own tensor.
-        is_reference = not hasattr(value, "handle") and not tf.executing_eagerly()
+        is_reference = not hasattr(type(value), "handle") and not tf.executing_eagerly()
         if is_reference:
             value = value.op.outputs[0]
         else:
@@ -137,7 +184,7 @@ def _from_python(value: Any, dtype: str) -> tf.Tensor:
         raise TypeError("None has no value")
     target = tf.as_dtype(dtype)
     leaves = tf.nest.flatten(value) if isinstance(value, list | tuple) else [value]
-    if target.is_numeric and all(isinstance(x, int | float | complex | np.generic) for x in leaves):
+    if target.is_numeric and all(isinstance(leaf, _NUMBERS) for leaf in leaves):
         return tf.convert_to_tensor(_exactly(np.asarray(value), dtype))
     return tf.convert_to_tensor(value, target)
 
@@ -145,7 +192,13 @@ def _from_python(value: Any, dtype: str) -> tf.Tensor:
 def _exactly(array: np.ndarray, dtype: str) -> np.ndarray:
     """The array in that dtype. Floats are rounded, but nothing is truncated or wrapped around."""
     target = tf.as_dtype(dtype)
-    kinds = "iufcV" if target.is_complex else "iufV" if target.is_floating else "iu"
+    # To numpy, bfloat16 and float8 are of the kind V.
+    if target.is_complex:
+        kinds = "iufcV"
+    elif target.is_floating:
+        kinds = "iufV"
+    else:
+        kinds = "iu"
     if array.size and array.dtype.kind not in kinds:
         raise TypeError(f"{array.dtype} does not convert to it")
     cast = array.astype(target.as_numpy_dtype)
@@ -156,24 +209,16 @@ def _exactly(array: np.ndarray, dtype: str) -> np.ndarray:
 
 def _variable(value: Any, dtype: str) -> Operand:
     if isinstance(value, tf.Variable) and hasattr(value, "handle"):
-        handle, spec, device = value.handle, value, value.device
+        handle, shape, dtype = value.handle, value.shape, _name(value.dtype)
     elif isinstance(value, tf.Tensor) and value.dtype == tf.resource:
-        handle, spec, device = value, _tf_private.handle_spec(value), value.device
+        handle, shape = value, tf.TensorShape(None)
+        if (spec := _tf_private.handle_spec(value)) is not None:
+            shape, dtype = spec.shape, _name(spec.dtype)
     else:
         raise TypeError(f"it is a {type(value).__name__}")
-    if tf.executing_eagerly() and (spec is None or not spec.shape.is_fully_defined()):
-        shape = variable_shape(handle, dtype).numpy()
-        spec = tf.TensorSpec(shape, spec.dtype if spec else dtype)
-    if spec is None:
-        return Operand(handle, dtype, None, device)
-    return Operand(handle, _name(spec.dtype), _static_shape(spec.shape), device)
-
-
-def variable_shape(handle: tf.Tensor, dtype: str) -> tf.Tensor:
-    if _tf_private.handle_spec(handle):
-        return tf.raw_ops.VariableShape(input=handle, out_type=tf.int64)
-    # A read may copy, but it raises where the dtype is wrong; a kernel would abort the process.
-    return tf.shape(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype), tf.int64)
+    if tf.executing_eagerly() and not shape.is_fully_defined():
+        shape = tf.TensorShape(variables.current_shape(handle, dtype).numpy())
+    return Operand(handle, dtype, _static_shape(shape), value.device)
 
 
 def _static_shape(shape: tf.TensorShape) -> tuple[int | None, ...] | None:

@@ -75,7 +75,7 @@ def _call_converted(
     if settings.control_inputs:
         raise SchemaError(f"{schema.name}: it has control inputs, so it cannot run eagerly")
     attrs = dict(settings.attrs)
-    operands = convert(schema, attrs, inputs)
+    operands = _convert_eagerly(builder, attrs, inputs)
     flat = _flatten(schema, operands)
     key = (
         eager_context().device_name,
@@ -95,6 +95,20 @@ def _call_converted(
             if tensors_key and not any(arg.resource for arg in schema.input_args.values()):
                 _remember(plans, tensors_key, plan)
     return plan(_tensors(schema, operands))
+
+
+def _convert_eagerly(builder: Op, attrs: Mapping[str, Any], inputs: dict[str, Any]) -> Any:
+    """Convert the inputs. That runs ops, which fail under a `tf.device` that is absent."""
+    try:
+        return convert(builder.schema, attrs, inputs)
+    except (SchemaError, RuntimeError, tf.errors.OpError):
+        enclosing = eager_context().device_name
+        if not enclosing:
+            raise
+    target = settings_of(builder).device
+    device = placement.checked_device(builder.schema.name, target or enclosing, _registry(builder))
+    with tf.device(device):
+        return convert(builder.schema, attrs, inputs)
 
 
 def _plan(invocation: Invocation, kernel: Kernel, device: str | None) -> Plan:

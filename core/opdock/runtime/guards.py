@@ -11,8 +11,7 @@ import tensorflow as tf
 from opdock.declaration.invocation import Bounds, Invocation, Operand
 from opdock.declaration.schema import Schema
 from opdock.declaration.shapes import Signature
-from opdock.runtime import _tf_private
-from opdock.runtime.convert import variable_shape
+from opdock.runtime import _tf_private, variables
 
 
 class TracedInvocation(Invocation):
@@ -169,7 +168,7 @@ def _true_shapes(operands: list[Operand]) -> list[tf.Tensor]:
     ]
     shapes = iter(_shapes_function(tuple(t.dtype for t in tensors))(*tensors) if tensors else ())
     vectors = [
-        variable_shape(operand.tensor, operand.dtype) if variable else next(shapes)
+        variables.current_shape(operand.tensor, operand.dtype) if variable else next(shapes)
         for operand, variable in zip(operands, is_variable, strict=True)
     ]
     for operand, vector in zip(operands, vectors, strict=True):

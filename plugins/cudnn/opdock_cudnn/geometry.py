@@ -4,6 +4,7 @@ Sizes may be tensors, as they are in a graph that knows them only at run time. S
 arithmetic, and nothing branches on a size.
 """
 
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
@@ -44,7 +45,7 @@ class Geometry:
 
     @classmethod
     def of(cls, attrs: Mapping[str, Any], layers: Any, units: Any, features: Any) -> Self:
-        """For an op with these attributes. Only an LSTM heeds `num_proj`."""
+        """The geometry of an op with these attributes. Only an LSTM heeds `num_proj`."""
         mode = attrs["rnn_mode"]
         num_proj = attrs.get("num_proj", 0) if mode == "lstm" else 0
         return cls(mode, attrs["input_mode"], attrs["direction"], layers, units, features, num_proj)
@@ -63,19 +64,19 @@ class Geometry:
 
     @property
     def width(self) -> Any:
-        """Of h."""
+        """The width of h."""
         return self.num_proj or self.units
 
     @property
     def projects(self) -> Any:
         """1 or 0. To cuDNN, a projection as wide as the cell is none."""
-        return 1 - _same(self.num_proj, self.units) if self.num_proj else 0
+        return 1 - _one_if_equal(self.num_proj, self.units) if self.num_proj else 0
 
     @property
     def skips(self) -> Any:
         """1 if the first layer adds its input to the gates as it is, else 0."""
         if self.input_mode == "auto_select":
-            return _same(self.features, self.units)
+            return _one_if_equal(self.features, self.units)
         return int(self.input_mode == "skip_input")
 
     @property
@@ -92,7 +93,7 @@ class Geometry:
 
     @property
     def size(self) -> Any:
-        """Of the whole buffer."""
+        """The number of elements in the whole buffer."""
         upper = (self.layers - 1) * self.layer_matrix_size(first=False)
         return self.layer_matrix_size(first=True) + upper + self.layers * self.layer_bias_size
 
@@ -117,6 +118,12 @@ class Geometry:
         return shapes, [(self.units,)] * biases
 
 
-def _same(a: Any, b: Any) -> Any:
-    """1 if the sizes are equal, else 0."""
-    return 1 // (1 + abs(a - b))
+def _one_if_equal(a: Any, b: Any) -> Any:
+    """1 if the sizes are equal, else 0. It is a tensor if either size is one."""
+    if isinstance(a, numbers.Integral) and isinstance(b, numbers.Integral):
+        return int(a == b)
+
+    import tensorflow as tf  # Deferred: listing ops imports this module.
+
+    difference = a - b
+    return tf.cast(tf.equal(difference, 0), difference.dtype)

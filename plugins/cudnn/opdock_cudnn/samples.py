@@ -8,6 +8,7 @@ from opdock import Draft
 from opdock_cudnn.geometry import Geometry
 
 _FORWARD_INPUTS = ("input", "input_h", "input_c", "params", "sequence_lengths")
+_FEW_STEPS, _MANY_STEPS = 3, 8
 
 
 def of_sizes(draft: Draft) -> None:
@@ -35,9 +36,7 @@ def of_lists(draft: Draft) -> None:
 def of_forward(draft: Draft) -> None:
     if draft.attrs["dropout"] and draft.attrs.get("is_training", True):
         draft.sizes["layers"] = 1  # There dropout must do nothing; `checks` judges the rest.
-    # Steps take time, so another size takes their number and they get its 3. Long samples stay.
-    if (steps := draft.sizes["time"]) in range(4, 8):
-        draft.sizes.update({name: steps for name, size in draft.sizes.items() if size == 3}, time=3)
+    _shorten(draft.sizes)
     of_packed(draft)
 
 
@@ -50,7 +49,21 @@ def of_backprop(draft: Draft) -> None:
     draft.inputs["output_c_backprop"] = draft.random(np.shape(outputs.output_c))
 
 
+def _shorten(sizes: dict[str, int]) -> None:
+    """Make an ordinary sequence short, since each step adds to the trace. Long ones stay.
+
+    Its length is swapped with the size that was as short, so that all sizes still differ.
+    """
+    steps = sizes["time"]
+    if _FEW_STEPS < steps < _MANY_STEPS:
+        for name, size in sizes.items():
+            if size == _FEW_STEPS:
+                sizes[name] = steps
+        sizes["time"] = _FEW_STEPS
+
+
 def _fitted(draft: Draft) -> Geometry:
+    """Change the sample's sizes until they fit its attributes, and give their geometry."""
     attrs, sizes = draft.attrs, draft.sizes
     if sizes["layers"] > 2:  # Each layer takes time, and a third is like the second.
         sizes["layers"] = 3 if draft.rng.random() < 0.15 else 2

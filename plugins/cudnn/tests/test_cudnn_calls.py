@@ -136,3 +136,22 @@ def test_the_native_kernel_stands_back_for_calls_that_break_it(make_case, model,
     native = opdock.default_registry().resolve("CudnnRNNV3", backend="gpu", dtype="float64")
     reason = native.defects(Invocation.of_arrays(ops.CudnnRNNV3.schema, case.attrs, case.inputs))
     assert defect in reason if defect else reason is None
+
+
+def test_a_huge_number_of_layers_is_refused_before_it_is_traced():
+    sizes = {"num_units": 4, "input_size": 3}
+    many = {"num_params_weights": 8 * 10**6, "num_params_biases": 8 * 10**6}
+
+    def trace(call, *specs):
+        with pytest.raises(opdock.SchemaError, match="1000000 layers, expected at most 1024"):
+            tf.function(call, autograph=False).get_concrete_function(tf.TensorSpec([None]), *specs)
+
+    trace(lambda p: ops.CudnnRNNParamsToCanonicalV2().call(num_layers=10**6, params=p, **sizes))
+    trace(
+        lambda p, n: ops.CudnnRNNParamsToCanonicalV2(**many).call(num_layers=n, params=p, **sizes),
+        tf.TensorSpec([], tf.int32),
+    )
+    trace(
+        lambda p, h: ops.CudnnRNN().call(input=tf.ones([1, 1, 1]), input_h=h, input_c=h, params=p),
+        tf.TensorSpec([10**6, 1, 1]),
+    )

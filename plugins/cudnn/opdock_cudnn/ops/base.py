@@ -11,6 +11,9 @@ from opdock_cudnn.geometry import DIRECTIONS, Direction, Geometry, InputMode, Rn
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 NumProj = Annotated[int, Field(ge=0)]
 
+MAX_LAYERS = 1024
+"""Each layer adds nodes to a trace, so a mistaken number would exhaust the memory."""
+
 
 def geometry_of(call: Invocation) -> Geometry:
     return Geometry.of(call.attrs, *(call.sizes[name] for name in ("layers", "units", "features")))
@@ -46,6 +49,17 @@ def params_suffice(call: Invocation) -> None:
     needed = geometry.size
     message = f"params has {{}} elements, expected at least {{}} for {model}"
     call.require(given >= needed, message, given, needed, *sizes)
+
+
+def layers_are_limited(call: Invocation) -> None:
+    """There are at most 1,024 layers."""
+    require_few_layers(call, call.sizes["layers"])
+
+
+def require_few_layers(call: Invocation, layers: Any) -> None:
+    # A number that is unknown until run time adds no nodes.
+    if isinstance(layers, int) and layers > MAX_LAYERS:
+        raise call.refusal(f"there are {layers} layers, expected at most {MAX_LAYERS}")
 
 
 def _directions(attrs: Mapping[str, Any]) -> dict[str, int]:

@@ -30,7 +30,9 @@ from opdock_cudnn.ops.base import (
     _Projecting,
     describe,
     geometry_of,
+    layers_are_limited,
     params_suffice,
+    require_few_layers,
 )
 
 _WORKED_OUT = "Worked out from the sizes if it is not set."
@@ -73,6 +75,8 @@ def _counts_fit(call: Invocation) -> None:
             f"{geometry.rnn_mode}: expected {2 * geometry.gates * geometry.directions} biases a "
             "layer, and as many weights besides the projections"
         )
+    if not isinstance(geometry.layers, int):
+        require_few_layers(call, passes // geometry.directions)
 
 
 def _canonical_shapes(call: Invocation) -> dict[str, list[Dims]]:
@@ -130,7 +134,8 @@ class _Packed(_Sizes):
 
 
 class _ToCanonical(
-    _Model, rules=[*MODEL_RULES, _counts_fit, params_suffice, _gives_canonical_shapes]
+    _Model,
+    rules=[*MODEL_RULES, _counts_fit, params_suffice, layers_are_limited, _gives_canonical_shapes],
 ):
     pass
 
@@ -171,7 +176,7 @@ class CudnnRNNParamsToCanonicalV2(_ToCanonical, _Projecting):
     build = Build(_Packed, Inst)
 
 
-class _ToParams(_Model, rules=[*MODEL_RULES, _counts_fit, _pieces_fit]):
+class _ToParams(_Model, rules=[*MODEL_RULES, _counts_fit, layers_are_limited, _pieces_fit]):
     class Outputs(Tensors):
         params: Annotated[Tensor, "The packed buffer."]
 

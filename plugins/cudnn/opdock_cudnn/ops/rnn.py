@@ -16,7 +16,13 @@ from opdock import (
     Tensors,
     Within,
 )
-from opdock_cudnn.ops.base import MODEL_RULES, _Model, _Projecting, params_suffice
+from opdock_cudnn.ops.base import (
+    MODEL_RULES,
+    _Model,
+    _Projecting,
+    layers_are_limited,
+    params_suffice,
+)
 
 _NO_CELL = ("rnn_relu", "rnn_tanh", "gru")
 
@@ -63,7 +69,7 @@ def _is_not_empty(call: Invocation) -> None:
         call.require(size >= 1, f"{source} has {name} = {{}}, expected at least 1", size)
 
 
-class _Running(_Model, rules=[_is_not_empty, *MODEL_RULES, params_suffice]):
+class _Running(_Model, rules=[_is_not_empty, *MODEL_RULES, params_suffice, layers_are_limited]):
     pass
 
 

@@ -216,10 +216,10 @@ def ftrl(
     else:
         before, after = before / lr, after / lr
     linear = linear + grad - (after - before) * var
-    # The selection keeps 0 / 0 out of weights that have seen no gradient yet.
-    var = tf.where(
-        tf.abs(linear) <= l1, tf.zeros_like(var), _shrink(-linear, l1) / (after + 2 * l2)
-    )
+    # A weight that has seen no gradient yet would be 0 / 0.
+    is_zero = tf.abs(linear) <= l1
+    divisor = tf.where(is_zero, tf.ones_like(var), after + 2 * l2)
+    var = tf.where(is_zero, tf.zeros_like(var), _shrink(-linear, l1) / divisor)
     return {"var": var, "accum": accum, "linear": linear}
 
 
