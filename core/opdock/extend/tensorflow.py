@@ -1,5 +1,6 @@
 """The part of `opdock.extend` that loads TensorFlow."""
 
+from opdock.runtime._tf_private import has_op_callbacks
 from opdock.runtime.compiler import has_xla_compiler
 from opdock.runtime.devices import backend_of, devices_agree, matching_devices, parse_device
 from opdock.runtime.tf_kernels import KernelTable
@@ -8,6 +9,7 @@ __all__ = [
     "KernelTable",
     "backend_of",
     "devices_agree",
+    "has_op_callbacks",
     "has_xla_compiler",
     "matching_devices",
     "parse_device",

@@ -110,6 +110,7 @@ def has_tangents(tensors: list[tf.Tensor]) -> bool:
 
 
 def has_op_callbacks() -> bool:
+    """Whether a tool such as `enable_check_numerics` adds its own nodes to what is traced."""
     return bool(eager_context().op_callbacks)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
+from opdock.extend.tensorflow import has_op_callbacks
 from opdock_optimizers.kernels.rules import Rule, Values
 from opdock_optimizers.kernels.step import Step, locked
 
@@ -56,14 +57,23 @@ def _update_eagerly(step: Step, grad: Tensor, indices: Tensor) -> None:
 
 def _update_as_graph(step: Step, grad: Tensor, indices: Tensor) -> Tensor:
     names = tuple(step.variables), tuple(step.scalars)
-    return _traced(step.rule, step.dtype, *names, **step.flags)(step, grad, indices)
+    traced = _traced(step.rule, step.dtype, *names, has_op_callbacks(), **step.flags)
+    return traced(step, grad, indices)
 
 
 @cache
 def _traced(
-    rule: Rule, dtype: tf.DType, variables: tuple[str, ...], scalars: tuple[str, ...], **flags: bool
+    rule: Rule,
+    dtype: tf.DType,
+    variables: tuple[str, ...],
+    scalars: tuple[str, ...],
+    is_instrumented: bool,
+    **flags: bool,
 ) -> Callable[[Step, Tensor, Tensor], Tensor]:
-    """`_update` with no shape known, so that one trace serves every table in every graph."""
+    """`_update` with no shape known, so that one trace serves every table in every graph.
+
+    `is_instrumented` keeps a trace with the nodes of `enable_check_numerics` apart in the cache.
+    """
     step = Step(rule, dtype, dict.fromkeys(variables, tf.TensorSpec((), tf.resource)), {}, flags)
     step.scalars.update(dict.fromkeys(scalars, tf.TensorSpec(None, step.arithmetic_dtype)))
     # The partial keeps TensorFlow from counting all rules as retraces of one function.
