@@ -1,8 +1,18 @@
 """The kit's only imports of TensorFlow's private modules."""
 
+from collections.abc import Callable
+from typing import Any
+
+from tensorflow.python.framework import ops
 from tensorflow.python.util import _pywrap_util_port
 
 
 def is_onednn_enabled() -> bool:
     """Whether oneDNN's kernels replace the plain ones. The default depends on the CPU."""
     return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def registered_gradients() -> dict[str, Callable[..., Any] | None]:
+    """By op name. None says that the op has no gradient."""
+    registry = ops._gradient_registry
+    return {op: registry.lookup(op) for op in registry.list()}

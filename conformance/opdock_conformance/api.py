@@ -1,5 +1,6 @@
 """The kit as Python functions."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +8,10 @@ from typing import Any
 
 import opdock
 from opdock import Kernel, OpdockError, OpSpec
-from opdock_conformance.expected_file import ExpectedFile
-from opdock_conformance.options import Options, Profile
+from opdock_conformance.options import CHECKS_VERSION, Options, Profile, StartMethod
+from opdock_conformance.reports.notes import why_nothing_was_judged
 from opdock_conformance.results import Report
-from opdock_conformance.runner import Run
+from opdock_conformance.settings import Settings
 
 MAX_SHOWN = 5
 
@@ -38,23 +39,31 @@ def conform(
     memory: float = Options.memory,
     expected_failures: str | Path | None = None,
     extra_plugins: Sequence[object] = (),
+    dtype: str | Sequence[str] = (),
+    checks_version: int = CHECKS_VERSION,
+    start_method: StartMethod = "auto",
+    update_expected: bool = False,
+    baseline: str | Path | None = None,
+    json: str | Path | None = None,
+    junit: str | Path | None = None,
+    html: str | Path | None = None,
+    scripts: str | Path | None = None,
 ) -> Report:
-    """What `opdock conform` does. `extra_plugins` are objects with hooks that are not installed."""
-    options = Options(
-        _names(plugin),
-        _names(op),
-        _names(kernel),
-        _names(check),
-        device,
-        profile,
-        seed,
-        timeout,
-        memory,
-    )
-    file = ExpectedFile(Path(expected_failures)) if expected_failures else None
+    """Run the kit as `opdock conform` does, and return the report, whether or not it is `ok`.
+
+    The keywords are the command's options. `extra_plugins` are objects with hooks that are not
+    installed. A file that cannot be written after the run is one of the report's `problems`.
+    """
+    keywords = dict(locals())
+    del keywords["extra_plugins"]
+    settings = Settings(**keywords)
     plugins = [*opdock.installed_plugins(), *extra_plugins] if extra_plugins else None
-    with Run(options, plugins, jobs, file) as run:
-        return run.report(list(run.findings(run.plan.tasks)))
+    with settings.start(plugins) as run:
+        report = run.report(list(run.findings(run.plan.tasks)), update_expected)
+    if report.judged_nothing:
+        warnings.warn(why_nothing_was_judged(report), RuntimeWarning, stacklevel=2)
+    unwritten = settings.report_files.write(report)
+    return report.changed(problems=[*report.problems, *unwritten])
 
 
 def check_kernel(kernel: Kernel, spec: OpSpec | None = None, **options: Any) -> Report:
@@ -68,10 +77,7 @@ def check_kernel(kernel: Kernel, spec: OpSpec | None = None, **options: Any) -> 
     return report
 
 
-def _names(given: str | Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
-
-
+# Stored failure scripts name this class by its path.
 @dataclass(eq=False)
 class _Local:
     kernel: Kernel

@@ -63,12 +63,14 @@ class Evidence:
     case: Case | None = None
     worst: Worst | None = None
     exercised: set[tuple[str, str]] = field(default_factory=set)
-    earlier: tuple[Case, ...] = ()
-    """The cases that must run first for this one to fail."""
+    earlier: tuple[Task, ...] = ()
+    """The tasks that this worker ran before on this kernel, on which the failure may depend."""
     covered_by: int | None = None
     """The index in `Assignment.expected` of the entry that covers the failure."""
     is_kit_error: bool = False
     """The reference or the sampler raised, which is never an expected failure."""
+    spoils_worker: bool = False
+    """A mistaken input reached a kernel and may have corrupted memory: replace the worker."""
 
 
 @dataclass(frozen=True)

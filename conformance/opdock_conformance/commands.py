@@ -1,99 +1,115 @@
-"""The commands `opdock conform` and `opdock new`."""
+"""The commands `opdock conform`, `opdock scoreboard` and `opdock new`."""
 
-import re
 import signal
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
-from opdock_conformance.options import Options
+from opdock.extend import check_writable, write_whole
+from opdock_conformance.options import CHECKS_VERSION, Options, Profile, StartMethod
+from opdock_conformance.results import Report
+from opdock_conformance.settings import MAX_JOBS, Settings
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_FOLDER = click.Path(file_okay=False, path_type=Path)
 _POSITIVE = click.FloatRange(min=0, min_open=True)
 
 
-@click.command()
-@click.option(
-    "--plugin", "plugins", multiple=True, metavar="P", help="The kernels that P registered."
-)
-@click.option("--op", "ops", multiple=True, metavar="OP", help="Only this op.")
-@click.option("--kernel", "kernels", multiple=True, metavar="K", help="Only kernels of this name.")
-@click.option("--check", "checks", multiple=True, metavar="C", help="Such as values or modes.xla.")
+# Each option is a field of `Settings`. The pytest plugin reads its own options from this list.
+@click.command(context_settings={"show_default": True})
+@click.option("--plugin", multiple=True, metavar="P", help="The kernels that P registered.")
+@click.option("--op", multiple=True, metavar="OP", help="Only this op.")
+@click.option("--kernel", multiple=True, metavar="K", help="Only kernels of this name.")
+@click.option("--check", multiple=True, metavar="C", help="Such as values or modes.xla.")
+@click.option("--dtype", multiple=True, metavar="T", help="Only this dtype, such as float16.")
 @click.option("--device", metavar="D", help="Only on this device, such as /GPU:0 or /XPU:0.")
-@click.option("--profile", type=click.Choice(["quick", "full"]), default="quick", show_default=True)
-@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
 @click.option(
-    "-j", "--jobs", type=click.IntRange(1, 256), help="Workers. Default: one a core, up to 8."
+    "--profile", type=click.Choice(get_args(Profile)), default="quick", help="How many cases."
+)
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="Chooses the cases' data.")
+@click.option(
+    "--checks-version",
+    type=click.IntRange(1, CHECKS_VERSION),
+    default=CHECKS_VERSION,
+    help="Run the checks of this version.",
 )
 @click.option(
-    "--timeout", type=_POSITIVE, default=Options.timeout, show_default=True, help="Seconds a case."
+    "-j", "--jobs", type=click.IntRange(1, MAX_JOBS), help="Workers. Default: one a core, up to 8."
+)
+@click.option("--timeout", type=_POSITIVE, default=Options.timeout, help="Seconds for one case.")
+@click.option("--memory", type=_POSITIVE, default=Options.memory, help="GiB for one worker.")
+@click.option(
+    "--start-method",
+    type=click.Choice(get_args(StartMethod)),
+    default="auto",
+    help="How workers start. auto is spawn with a device plugin or on macOS, and otherwise fork.",
 )
 @click.option(
-    "--memory", type=_POSITIVE, default=Options.memory, show_default=True, help="GiB a worker."
+    "--expected-failures", type=_FILE, help="A TOML file of expected failures and tolerances."
 )
-@click.option("--expected-failures", type=_FILE, help="A TOML file of checks that must fail.")
 @click.option("--update-expected", is_flag=True, help="Rewrite that file from this run.")
-@click.option("--json", "json_file", type=_FILE, help="Write the report as JSON.")
-@click.option("--junit", "junit_file", type=_FILE, help="Write it as JUnit XML.")
-@click.option("--html", "html_file", type=_FILE, help="Write it as one HTML page.")
 @click.option(
-    "--scripts",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Write a script for each failure here.",
+    "--baseline", type=_FILE, help="Fail if a check that passed in this JSON report no longer does."
 )
-def conform(
-    jobs: int | None,
-    expected_failures: Path | None,
-    update_expected: bool,
-    json_file: Path | None,
-    junit_file: Path | None,
-    html_file: Path | None,
-    scripts: Path | None,
-    **options: Any,
-) -> None:
+@click.option("--json", type=_FILE, help="Write the report as JSON.")
+@click.option("--junit", type=_FILE, help="Write the report as JUnit XML.")
+@click.option("--html", type=_FILE, help="Write the report as one HTML page.")
+@click.option("--scripts", type=_FOLDER, help="Write a script for each failure here.")
+def conform(**keywords: Any) -> None:
     """Judge kernels' shapes, values, gradients and placement. Exit 1 if one fails."""
-    from opdock.extend import check_writable, write_whole
-    from opdock_conformance.expected_file import ExpectedFile
-    from opdock_conformance.reports import junit, page, terminal
-    from opdock_conformance.runner import Run
+    from opdock_conformance.reports import terminal
 
-    if update_expected and not expected_failures:
-        raise click.UsageError("--update-expected needs --expected-failures FILE")
-    for path in (json_file, junit_file, html_file, update_expected and expected_failures):
-        if path:
-            check_writable(path)
-    file = (
-        ExpectedFile(expected_failures, may_be_new=update_expected) if expected_failures else None
-    )
+    settings = Settings(**keywords)
     try:
-        with Run(Options(**options), jobs=jobs, expected=file) as run:
+        with settings.start() as run:
             findings = list(terminal.track(run.findings(run.plan.tasks), len(run.plan.tasks)))
-            if update_expected:
-                run.update_expected(findings)
-            report = run.report(findings)
+            report = run.report(findings, settings.update_expected)
     except KeyboardInterrupt:  # click would exit with 1, which says that a kernel failed.
         raise SystemExit(128 + signal.SIGINT) from None
 
-    if json_file:
-        write_whole(json_file, report.model_dump_json(indent=1) + "\n")
-    if junit_file:
-        write_whole(junit_file, junit.render(report))
-    if html_file:
-        write_whole(html_file, page.render(report))
-    for result in report.failures:
-        if scripts and result.detail:
-            scripts.mkdir(parents=True, exist_ok=True)
-            name = re.sub(r"\W", "_", result.id)
-            write_whole(scripts / f"{name}.py", result.detail.script)
-    terminal.show(report)
-    raise SystemExit(0 if report.ok else 1)
+    files = settings.report_files
+    try:
+        terminal.show(report, on_stderr=files.uses_stdout)
+    finally:  # A closed pipe must not cost the files.
+        unwritten = files.write(report)
+        for message in unwritten:
+            click.echo(f"opdock: {message}", err=True)
+    raise SystemExit(_exit_code(report, settings, all_written=not unwritten))
+
+
+def _exit_code(report: Report, settings: Settings, all_written: bool) -> int:
+    if settings.device and report.judged_nothing:
+        return 2
+    if not report.ok:
+        return 1
+    return 0 if all_written else 2
+
+
+@click.command()
+@click.argument("reports", type=_FILE, nargs=-1, required=True, metavar="REPORT...")
+@click.option("--html", type=_FILE, help="Write the scoreboard as one HTML page.")
+def scoreboard(reports: tuple[Path, ...], html: Path | None) -> None:
+    """Put saved JSON reports side by side: which op and dtype is right on which implementation."""
+    from opdock_conformance.scoreboard import board, page, terminal
+
+    if html:
+        html = check_writable(html)
+        if html in [report.resolve() for report in reports]:
+            raise click.UsageError(f"--html {html} would replace one of the reports")
+    scores = board.read(reports)
+    try:
+        terminal.show(scores)
+    finally:
+        if html:
+            write_whole(html, page.render(scores))
 
 
 @click.command()
 @click.argument("name", type=click.Path(path_type=Path))
-def new(name: Path) -> None:
+@click.option("--cpp", is_flag=True, help="Write a C++ op with its test, in place of a plugin.")
+def new(name: Path, cpp: bool) -> None:
     """Write a plugin package into the folder NAME."""
-    from opdock_conformance.scaffold import write_plugin
+    from opdock_conformance.scaffold import write_cpp_op, write_plugin
 
-    click.echo(write_plugin(name))
+    click.echo(write_cpp_op(name) if cpp else write_plugin(name))

@@ -5,11 +5,12 @@ import contextlib
 import tensorflow as tf
 
 from opdock import Backend, Registry
+from opdock.extend.tensorflow import backend_of, devices_agree, matching_devices, parse_device
 from opdock_conformance.errors import UsageError
 
 
 def configure() -> None:
-    """Two logical CPUs, no fallback between devices, and true float32."""
+    """Set up two logical CPUs, no fallback between devices, and true float32."""
     # Devices can only be set before TensorFlow's runtime starts. After that, those there serve.
     with contextlib.suppress(RuntimeError):
         cpu = tf.config.list_physical_devices("CPU")[0]
@@ -25,29 +26,30 @@ def configure() -> None:
 
 
 def of_backend(backend: Backend) -> list[str]:
+    """The names of the backend's devices that are present."""
     return [device.name for device in tf.config.list_logical_devices(backend.device_types[0])]
 
 
 def alike(device: str) -> list[str]:
     """All devices of this one's type."""
-    kind = tf.DeviceSpec.from_string(device).device_type
+    kind = parse_device(device).device_type
     return [other.name for other in tf.config.list_logical_devices(kind)]
 
 
 def find(name: str, registry: Registry) -> tuple[Backend, str]:
     """The backend and the full name of a device given as, say, `/XPU:0` or `gpu`."""
     kind, _, index = name.rpartition("/")[2].removeprefix("device:").upper().partition(":")
-    present = tf.config.list_logical_devices()
-    for device in present:
-        if device.name.endswith(f"/device:{kind}:{index or 0}"):
-            known = (backend for backend in registry.backends() if kind in backend.device_types)
-            return next(known, Backend(kind.lower(), (kind,))), device.name
-    raise UsageError(f"there is no device {name} (present: {', '.join(d.name for d in present)})")
+    is_name = kind.isidentifier() and (index or "0").isdecimal()
+    found = matching_devices(f"/device:{kind}:{index or 0}") if is_name else []
+    if not found:
+        present = ", ".join(device.name for device in matching_devices())
+        raise UsageError(f"there is no device {name} (present: {present})")
+    return backend_of(found[0].device_type, registry.backends()), found[0].name
 
 
-def same(a: str, b: str) -> bool:
-    first, second = (tf.DeviceSpec.from_string(name) for name in (a, b))
-    return (first.device_type, first.device_index or 0) == (
-        second.device_type,
-        second.device_index or 0,
-    )
+def same(first: str, second: str) -> bool:
+    """Whether two names mean one device. A name with no index means the first of its type."""
+    specs = [
+        tf.DeviceSpec(device_index=0).make_merged_spec(parse_device(n)) for n in (first, second)
+    ]
+    return specs[0].device_type == specs[1].device_type and devices_agree(*specs)

@@ -18,15 +18,14 @@ from opdock_conformance.results import Result, Task
 
 @dataclass(frozen=True)
 class Finding:
-    """A result before expected failures are applied, with what the worker knew of its failure."""
+    """A result before expected failures are applied, with the entry that covers its failure."""
 
     result: Result
     covered_by: ExpectedFailure | None = None
-    is_kit_error: bool = False
 
     @property
     def can_be_expected(self) -> bool:
-        return self.result.status in ("failed", "crashed") and not self.is_kit_error
+        return self.result.status in ("failed", "crashed") and not self.result.kit_error
 
 
 class Expectations:

@@ -7,6 +7,7 @@ from typing import Literal
 from opdock_conformance.errors import UsageError
 
 Profile = Literal["quick", "full"]
+StartMethod = Literal["auto", "fork", "spawn"]
 
 CHECKS_VERSION = 2
 
@@ -47,6 +48,13 @@ class Options:
             raise UsageError(f"the profile is {self.profile!r}, expected 'quick' or 'full'")
         if self.seed < 0:
             raise UsageError(f"the seed is {self.seed}, expected 0 or more")
+        if self.checks_version not in range(1, CHECKS_VERSION + 1):
+            raise UsageError(
+                f"the checks' version is {self.checks_version!r}, expected 1 to {CHECKS_VERSION}"
+            )
+        for name, limit in (("timeout", self.timeout), ("memory", self.memory)):
+            if not limit > 0:
+                raise UsageError(f"the {name} is {limit}, expected a number above 0")
 
 
 def selects_check(pattern: str, check: str) -> bool:

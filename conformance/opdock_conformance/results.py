@@ -12,6 +12,8 @@ from opdock_conformance.options import DeclaredTolerance
 FAMILIES = ("shapes", "values", "gradients", "placement", "state", "inputs", "modes")
 Status = Literal["passed", "failed", "crashed", "xfailed", "xpassed", "skipped"]
 BAD: tuple[Status, ...] = ("failed", "crashed", "xpassed")
+PASSING: tuple[Status, ...] = ("passed", "xpassed")
+MAX_REPORT_BYTES = 2**30
 
 
 def _encodable(text: str) -> str:
@@ -24,6 +26,10 @@ _Text = Annotated[str, AfterValidator(_encodable)]
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def changed(self, **fields: Any) -> Self:
+        """A copy with other values in these fields."""
+        return type(self)(**{**dict(self), **fields})
 
 
 class Task(_Record):
@@ -81,14 +87,13 @@ class Result(Task):
     unsupported: bool = False
     """It was skipped because the device or runtime lacks this op, dtype or attribute."""
     seconds: float = 0.0
+    kit_error: bool = False
+    """It failed because the reference or the sampler raised, so it says nothing of the kernel."""
 
     @classmethod
     def of(cls, task: Task, status: Status, message: str = "", **fields: Any) -> Self:
         named = {name: getattr(task, name) for name in Task.model_fields}
         return cls(**named, status=status, message=message, **fields)
-
-    def changed(self, **fields: Any) -> Self:
-        return type(self)(**{**dict(self), **fields})
 
     def describe(self) -> str:
         """The message, with the case's attributes and shapes."""
@@ -112,13 +117,13 @@ class Unexercised(_Record):
 class Report(_Record):
     format: Literal[1] = 1
     checks_version: int = 1
-    """Rises when a check id changes its meaning."""
+    """The version of the checks that ran. It rises when checks are added or made harder."""
     environment: dict[str, _Text]
     profile: str = "quick"
     seed: int = 0
     results: list[Result]
     problems: list[_Text] = []
-    """Broken plugins and stale expected failures. Each fails the run."""
+    """Broken plugins, stale expected failures and the like. Each fails the run."""
     unexercised: list[Unexercised] = []
     notes: list[_Text] = []
     """What a reader should know of the run, such as which ops were left out."""
@@ -127,10 +132,18 @@ class Report(_Record):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
+        """Read a report that `--json` wrote."""
+        size = Path(path).stat().st_size
+        if size > MAX_REPORT_BYTES:
+            raise UsageError(f"{path} has {size} bytes, expected at most {MAX_REPORT_BYTES}")
         try:
             return cls.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
-        except (ValidationError, UnicodeDecodeError) as error:
-            raise UsageError(f"{path} is no conformance report of format 1: {error}") from None
+        except UnicodeDecodeError as error:
+            cause = f"it is not UTF-8 ({error})"
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}"
+        raise UsageError(f"{path} is no conformance report of format 1: {cause}")
 
     @property
     def failures(self) -> list[Result]:
@@ -139,6 +152,11 @@ class Report(_Record):
     @property
     def ok(self) -> bool:
         return not self.failures and not self.problems
+
+    @property
+    def judged_nothing(self) -> bool:
+        """Whether every check was skipped, so that the run proves nothing."""
+        return all(result.status == "skipped" for result in self.results)
 
     def summary(self) -> str:
         counts = collections.Counter(result.status for result in self.results)

@@ -112,7 +112,7 @@ def test_an_entry_is_strict_only_on_what_its_author_saw(fields, id_version, run_
 
 
 def test_an_error_of_the_reference_is_never_expected(tmp_path):
-    finding = Finding(Result.of(TASKS[0], "failed", "KeyError"), is_kit_error=True)
+    finding = Finding(Result.of(TASKS[0], "failed", "KeyError", kit_error=True))
     assert applied([entry()], [finding]) == ["failed"]
     file = ExpectedFile(tmp_path / "new.toml", may_be_new=True)
     file.update([finding], PLAN)

@@ -1,10 +1,19 @@
-"""The kit end to end, on kernels of one small op that go wrong in different ways."""
+"""The kit end to end, on kernels of one small op that go wrong in different ways.
 
+Most runs start in this process, so that they share one import of TensorFlow for their workers.
+"""
+
+import dataclasses
+import importlib
+import inspect
 import json
+import runpy
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated
 from xml.etree import ElementTree
 
@@ -13,7 +22,11 @@ import psutil
 import pytest
 
 import opdock
-from opdock_conformance import ConformanceError, Report, check_kernel, conform
+import opdock.cli
+from opdock_conformance import ConformanceError, Report, check_kernel, commands, conform
+from opdock_conformance.runner import Run
+from opdock_conformance.settings import Settings
+from opdock_conformance.workers import process
 
 PLUGIN = """
 import os, signal, time
@@ -52,6 +65,29 @@ def hoards(x, factor, mode):
         hoard.append(np.ones(2**23))
     time.sleep(1000)
 
+def dies_of_a_realtime_signal(x, factor, mode):
+    os.kill(os.getpid(), signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR1)
+
+def forks_and_aborts(x, factor, mode):
+    if os.fork() == 0:
+        time.sleep(1000)
+    os.abort()
+
+def prints_and_exits(x, factor, mode):
+    for _ in range(300):
+        print("chatter " * 10_000)
+    print("last words")
+    os._exit(7)
+
+def names_a_file(x, factor, mode):
+    raise OSError(os.fsdecode(b"caf\\xe9.bin") + " is missing")
+
+def crashes_if_negative(x, factor, mode):
+    return x * factor if factor > 0 else os.abort()
+
+def crashes_if_negative_and_is_wrong(x, factor, mode):
+    return crashes_if_negative(x, factor, mode) + (x.shape[1] == 1)
+
 def calls_python(x, factor, mode):
     import tensorflow as tf
     return tf.py_function(lambda x: x * factor, [x], x.dtype)
@@ -69,17 +105,25 @@ def opdock_kernels():
     kernels = [opdock.Kernel(Scale, right, name="loose", dtypes=("float32",), tolerances=loose)]
     return kernels + [
         opdock.Kernel(Scale, fn, name=fn.__name__, dtypes=("float32",), backends=("cpu", "tpu"))
-        for fn in (right, wide_rows, segfaults, hangs, hoards, shouts, calls_python)
+        for fn in (
+            right, wide_rows, segfaults, hangs, hoards, shouts, calls_python, names_a_file,
+            dies_of_a_realtime_signal, forks_and_aborts, prints_and_exits,
+            crashes_if_negative, crashes_if_negative_and_is_wrong,
+        )
     ]
 """
 
 
-def command(*arguments):
-    return [sys.executable, "-m", "opdock", "conform", *map(str, arguments)]
-
-
-def run(arguments, **options):
-    return subprocess.run(arguments, capture_output=True, text=True, **options)
+CRASHING = [
+    "segfaults",
+    "hoards",
+    "dies_of_a_realtime_signal",
+    "forks_and_aborts",
+    "prints_and_exits",
+]
+FAILING = ["wide_rows", "shouts", "names_a_file"]
+PASSING = ["loose", "right", "calls_python"]
+RIGHT_VALUES = ("--kernel", "right", "--check", "value?")
 
 
 @pytest.fixture(scope="module")
@@ -87,139 +131,290 @@ def environment(install_plugin):
     return install_plugin("acme", PLUGIN)
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("reports")
+@pytest.fixture
+def acme(environment, monkeypatch):
+    """Installs the plugin for workers, which get this process's sys.path."""
+    opdock.default_registry()  # This process's own registry stays without it.
+    monkeypatch.syspath_prepend(environment["PYTHONPATH"])
+
+
+@pytest.fixture
+def command(acme, capfd, monkeypatch, tmp_path):
+    """Runs `opdock conform` with one worker, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["opdock", "conform", "-j", "1", *map(str, arguments)])
+        with pytest.raises(SystemExit) as raised:
+            opdock.cli.main()
+        stdout, stderr = capfd.readouterr()
+        return SimpleNamespace(code=raised.value.code, stdout=stdout, stderr=stderr)
+
+    return run
+
+
+@pytest.fixture
+def run_pytest(acme, capfd, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        code = pytest.main(["-rA", "-s", "-p", "no:cacheprovider", *arguments])
+        return SimpleNamespace(code=code, stdout="".join(capfd.readouterr()))
+
+    return run
 
 
 @pytest.fixture(scope="module")
-def finished(environment, folder):
-    files = ("--json", "r.json", "--junit", "r.xml", "--html", "r.html", "--scripts", "scripts")
-    limits = ("--timeout", 8, "--memory", 1.5, "-j", 2)
-    return run(
-        command("--plugin", "acme", "--check", "value?", *files, *limits),
-        env=environment,
-        cwd=folder,
-    )
+def memo():
+    return {}
 
 
-@pytest.fixture(scope="module")
-def results(finished, folder):
-    assert finished.returncode == 1, finished.stderr
-    report = Report.load(folder / "r.json")
-    return {result.kernel: result for result in report.results if result.backend == "cpu"}
+@pytest.fixture
+def finished(memo, command, tmp_path):
+    """One run of most of the kernels, which several tests read."""
+    if not memo:
+        kernels = [f"--kernel={name}" for name in (*PASSING, *FAILING, *CRASHING)]
+        files = ("--json", "r.json", "--junit", "r.xml", "--html", "r.html", "--scripts", "scripts")
+        done = command("--check", "value?", *kernels, *files, "--memory", 1.2, "-j", 2)
+        assert done.code == 1, done.stderr
+        report = Report.load(tmp_path / "r.json")
+        results = {result.kernel: result for result in report.results if result.backend == "cpu"}
+        memo.update(stdout=done.stdout, folder=tmp_path, report=report, results=results)
+    return SimpleNamespace(**memo)
 
 
-def test_a_dead_worker_costs_one_result_and_the_run_goes_on(results):
-    assert {kernel: result.status for kernel, result in results.items()} == {
-        **dict.fromkeys(["loose", "right", "calls_python"], "passed"),
-        **dict.fromkeys(["wide_rows", "shouts"], "failed"),
-        **dict.fromkeys(["segfaults", "hangs", "hoards"], "crashed"),
+def expected_toml(kernel, **fields):
+    lines = [f"{name} = {value}" for name, value in fields.items()]
+    names = f'op = "Scale"\nkernel = "{kernel}"\ncheck = "values"\nreason = "Known."'
+    return "\n".join(["[[expected]]", names, *lines, ""])
+
+
+def test_a_dead_worker_costs_one_result_and_the_run_goes_on(finished):
+    assert {kernel: result.status for kernel, result in finished.results.items()} == {
+        **dict.fromkeys(PASSING, "passed"),
+        **dict.fromkeys(FAILING, "failed"),
+        **dict.fromkeys(CRASHING, "crashed"),
     }
-    assert (
-        "SIGSEGV" in results["segfaults"].message and "in segfaults" in results["segfaults"].message
-    )
-    assert "hung" in results["hangs"].message
-    assert "memory" in results["hoards"].message
 
 
-def test_a_failure_is_shrunk_to_the_smallest_case(results):
-    detail = results["wide_rows"].detail
+def test_a_crash_says_how_the_worker_died(finished):
+    messages = {kernel: result.message for kernel, result in finished.results.items()}
+    assert "SIGSEGV" in messages["segfaults"] and "in segfaults" in messages["segfaults"]
+    assert "memory" in messages["hoards"]
+    assert "died with sig" in messages["dies_of_a_realtime_signal"].lower()
+    assert "SIGABRT" in messages["forks_and_aborts"]
+    assert messages["prints_and_exits"].startswith("the process died with exit code 7")
+    assert messages["prints_and_exits"].endswith("last words")
+    assert all(len(messages[kernel]) < 1500 and "\0" not in messages[kernel] for kernel in CRASHING)
+
+
+def test_a_kernel_that_hangs_is_stopped(acme):
+    (result,) = conform(kernel="hangs", check="value?", device="cpu", timeout=1, jobs=1).results
+    assert result.status == "crashed" and "hung" in result.message
+
+
+def test_a_failure_is_shrunk_to_the_smallest_case(finished):
+    detail = finished.results["wide_rows"].detail
     assert (detail.attrs, detail.shapes) == ({"factor": "-3.0"}, {"x": "(1, 3)"})
     assert float(detail.worst.got) == pytest.approx(float(detail.worst.expected) * 2 / 3)
 
 
-def test_a_failures_script_fails_the_same_way(results, folder, environment):
-    script = folder / "scripts" / "Scale_wide_rows_cpu_float32_values.py"
-    done = run([sys.executable, script], env=environment)
-    assert done.returncode == 1 and results["wide_rows"].message in done.stderr
+def test_a_failures_script_fails_the_same_way(finished, monkeypatch):
+    registry = opdock.Registry([importlib.import_module("acme_plugin")])
+    monkeypatch.setattr(opdock, "default_registry", lambda: registry)
+    with pytest.raises(AssertionError) as raised:
+        runpy.run_path(finished.folder / "scripts" / "Scale_wide_rows_cpu_float32_values.py")
+    assert finished.results["wide_rows"].message in str(raised.value)
 
 
-def test_the_report_says_what_was_not_proved(results, finished, folder):
-    report = json.loads((folder / "r.json").read_text())
+def test_the_report_says_what_was_not_proved(finished):
+    report = json.loads((finished.folder / "r.json").read_text())
     assert {(r["status"], r["message"]) for r in report["results"] if r["backend"] == "tpu"} == {
         ("skipped", "there is no TPU device here")
     }
-    assert {"op": "Scale", "kernel": "right", "attribute": "mode", "values": ["'cube'"]} in report[
-        "unexercised"
-    ]
+    never_drawn = {"op": "Scale", "kernel": "right", "attribute": "mode", "values": ["'cube'"]}
+    assert never_drawn in report["unexercised"]
     assert "Scale loose float32: rtol 0.5, atol 0.25" in finished.stdout
+    assert "tpu is skipped for 10 kernels: there is no TPU device here" in finished.stdout
+    assert finished.stdout.endswith("3 passed, 3 failed, 5 crashed\n")
 
 
-def test_a_plugins_text_stays_text(results, finished, folder):
+def test_the_report_records_what_a_verdict_depends_on(finished):
+    environment = finished.report.environment
+    assert environment["onednn"] in ("on", "off")
+    assert {"xla_flags", "instruction_sets", "device_plugins"} <= environment.keys()
+    assert finished.report.checks_version == 2 and finished.results["right"].seconds > 0
+
+
+def test_a_plugins_text_stays_text(finished):
     assert "[bold] \\x1b[2J\\x00" in finished.stdout
-    assert "<script>document.title" not in (folder / "r.html").read_text()
-    suite = ElementTree.parse(folder / "r.xml").find("testsuite")
-    assert (suite.get("failures"), suite.get("errors")) == ("2", "3")
+    assert "caf\\udce9.bin is missing" in finished.results["names_a_file"].message
+    assert "<script>document.title" not in (finished.folder / "r.html").read_text()
+    suite = ElementTree.parse(finished.folder / "r.xml").find("testsuite")
+    assert (suite.get("failures"), suite.get("errors")) == ("3", "5")
     assert any("<script>" in failure.get("message") for failure in suite.iter("failure"))
 
 
-def test_pytest_collects_each_check_as_a_test(environment, tmp_path):
-    selection = [
-        "--opdock-plugin",
-        "acme",
-        "-k",
-        "(right or wide_rows) and cpu and (values or shapes)",
-    ]
-    done = run(
-        [sys.executable, "-m", "pytest", "-n", "2", "-rA", *selection],
-        env=environment,
-        cwd=tmp_path,
+@pytest.mark.xfail(reason="the judge does not number its cases yet", strict=False)
+def test_a_known_crash_hides_no_other_fault(command, tmp_path):
+    kernels = ["crashes_if_negative", "crashes_if_negative_and_is_wrong", "segfaults"]
+    narrow = expected_toml("*", message='"SIGABRT"', attrs="{ factor = -3.0 }")
+    (tmp_path / "known.toml").write_text(narrow)
+    report = conform(
+        kernel=kernels, check="value?", device="cpu", expected_failures="known.toml", jobs=1
     )
+    statuses = {result.kernel: result.status for result in report.results}
+    assert statuses == dict(zip(kernels, ["xfailed", "failed", "crashed"], strict=True))
+
+
+def test_an_update_makes_a_failing_run_green(command):
+    selection = ("--kernel", "wide_rows", "--check", "value?", "--expected-failures", "known.toml")
+    assert command(*selection, "--update-expected").code == 0
+    done = command(*selection)
+    assert done.code == 0 and "1 xfailed" in done.stdout
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs a device that is always full")
+def test_a_full_disk_costs_only_that_report(command, tmp_path):
+    done = command(*RIGHT_VALUES, "--json", "/dev/full", "--junit", "r.xml")
+    assert done.code == 2 and "opdock: cannot write /dev/full" in done.stderr
+    assert "1 passed, 0 failed" in done.stdout and (tmp_path / "r.xml").exists()
+
+
+def test_json_on_standard_output_is_not_mixed_with_the_table(command):
+    done = command(*RIGHT_VALUES, "--json", "/dev/stdout")
+    assert json.loads(done.stdout)["format"] == 1 and "1 passed, 0 failed" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--json", "missing/r.json"), "cannot write"),
+        (("--scripts", "file/scripts"), "cannot write"),
+        (("--json", "r", "--html", "r"), "two different files"),
+        (("--json", "file", "--expected-failures", "file"), "two different files"),
+        (("--update-expected",), "needs --expected-failures"),
+        (("--baseline", "file"), "no conformance report"),
+        (("--timeout", "nan"), "expected a number above 0"),
+    ],
+)
+def test_bad_options_are_refused_before_the_run(command, tmp_path, monkeypatch, arguments, message):
+    (tmp_path / "file").touch()
+    monkeypatch.delattr(Run, "__init__")
+    done = command(*arguments)
+    assert done.code == 2 and message in done.stderr
+
+
+def test_a_baseline_shows_a_lost_kernel(command, tmp_path):
+    assert command(*RIGHT_VALUES, "--json", "old.json").code == 0
+    assert command(*RIGHT_VALUES, "--baseline", "old.json", "--json", "new.json").code == 0
+    old = (tmp_path / "old.json").read_text()
+    (tmp_path / "old.json").write_text(old.replace("float32", "float16"))
+    done = command(*RIGHT_VALUES, "--baseline", "old.json")
+    assert done.code == 1 and "no longer exist: 1 in float16" in done.stdout
+
+
+def test_a_run_that_judged_nothing_says_so(command):
+    only_skips = ("--kernel", "calls_python", "--check", "modes.saved_model")
+    anywhere, on_a_device = command(*only_skips), command(*only_skips, "--device", "cpu")
+    assert (anywhere.code, on_a_device.code) == (0, 2)
+    assert "Nothing was judged" in anywhere.stdout and "Nothing was judged" in on_a_device.stdout
+    with pytest.warns(RuntimeWarning, match="Nothing was judged"):
+        assert not conform(kernel="calls_python", check="modes.saved_model", device="cpu").ok
+
+
+def test_a_worker_that_has_grown_is_replaced(acme, monkeypatch):
+    started = []
+    start = process.Worker.__init__
+    monkeypatch.setattr(process.Worker, "__init__", lambda *a: started.append(1) or start(*a))
+    monkeypatch.setattr(process, "MAX_GROWTH_BYTES", -(2**30))
+    report = conform(kernel=["right", "loose"], check="value?", device="cpu", jobs=1)
+    assert (report.summary(), len(started)) == ("2 passed, 0 failed", 2)
+
+
+def test_the_command_python_and_pytest_take_the_same_options(pytestconfig):
+    names = {field.name for field in dataclasses.fields(Settings)}
+    assert {option.name for option in commands.conform.params} == names
+    assert inspect.signature(conform).parameters.keys() == names | {"extra_plugins"}
+    assert all(hasattr(pytestconfig.option, f"opdock_{name}") for name in names - {"jobs"})
+
+
+def test_pytest_collects_each_check_as_a_test(run_pytest, tmp_path):
+    selection = "(right or wide_rows) and cpu and values and not values."
+    done = run_pytest("--opdock-plugin", "acme", "-k", selection, "--opdock-json", "r.json")
     assert "PASSED opdock::Scale/right/cpu/float32/values" in done.stdout
     assert "FAILED opdock::Scale/wide_rows/cpu/float32/values" in done.stdout
-    assert "gradients" not in done.stdout and done.returncode == 1
+    assert "gradients" not in done.stdout and done.code == 1
+    assert Report.load(tmp_path / "r.json").summary() == "1 passed, 1 failed"
 
 
-def test_a_saved_model_that_only_this_process_could_run_is_no_pass(environment):
+def test_a_failures_id_can_be_passed_back_to_pytest(run_pytest, tmp_path):
+    (tmp_path / "test_other.py").write_text("def test_other(): pass")
+    done = run_pytest("opdock::Scale/wide_rows/cpu/float32/values")
+    assert done.code == 1 and "= 1 failed in" in done.stdout
+
+
+def test_a_device_alone_collects_its_checks(run_pytest):
+    done = run_pytest("--opdock-device", "cpu", "--collect-only", "-q", "-k", "wide_rows")
+    assert "opdock::Scale/wide_rows/cpu/float32/values" in done.stdout
+
+
+@pytest.mark.slow
+def test_xdist_shares_out_the_checks(environment, tmp_path):
+    ids = [f"opdock::Scale/{kernel}/cpu/float32/values" for kernel in ("right", "wide_rows")]
+    arguments = [sys.executable, "-m", "pytest", "-n", "2", "-rA", *ids]
+    done = subprocess.run(arguments, env=environment, cwd=tmp_path, capture_output=True, text=True)
+    assert f"PASSED {ids[0]}" in done.stdout and f"FAILED {ids[1]}" in done.stdout
+    assert done.returncode == 1
+
+
+def test_a_saved_model_that_only_this_process_could_run_is_no_pass(command):
     kernels = ("--kernel", "calls_python", "--kernel", "right", "--device", "cpu")
-    done = run(command(*kernels, "--check", "modes.saved_model", "-j", 1), env=environment)
+    done = command(*kernels, "--check", "modes.saved_model")
     assert "1 passed, 0 failed, 1 skipped" in done.stdout and "calls Python" in done.stdout
 
 
 def test_ctrl_c_leaves_no_process_behind(environment):
+    # A shell starts a background job with SIGINT ignored, and children inherit that.
+    program = """if True:
+        import atexit, signal, sys, opdock.cli
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        atexit.register(lambda: print("tensorflow" in sys.modules))
+        opdock.cli.main()
+    """
     parent = psutil.Popen(
-        command("--kernel", "hangs", "-j", 2), env=environment, stderr=subprocess.PIPE
+        [sys.executable, "-c", program, "conform", "--kernel", "hangs", "-j", "2"],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
     )
+
+    def server_and_workers():
+        return [c for child in parent.children() for c in (child, *child.children())]
+
     deadline = time.monotonic() + 120
-    while len(family := parent.children(recursive=True)) < 3 and time.monotonic() < deadline:
+    while len(family := server_and_workers()) < 3 and time.monotonic() < deadline:
         time.sleep(0.1)
     parent.send_signal(signal.SIGINT)
-    assert b"Traceback" not in parent.communicate(timeout=30)[1]
+    has_tensorflow, stderr = parent.communicate(timeout=30)
+    assert b"Traceback" not in stderr and has_tensorflow == b"False\n"
     _, alive = psutil.wait_procs(family, timeout=10)
     assert (len(family), parent.returncode) == (3, 130)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def test_a_broken_plugin_fails_a_run_that_is_otherwise_green(install_plugin):
-    environment = install_plugin(
-        "typo", "import opdock\n@opdock.hookimpl\ndef opdock_kernel(): ..."
-    )
-    done = run(
-        command("--op", "GRUBlockCell", "--check", "values.repeat", "-j", 1), env=environment
-    )
-    assert done.returncode == 1
-    assert "2 passed, 0 failed" in done.stdout and "plugin typo is broken" in done.stdout
+def test_a_broken_plugin_fails_a_run_that_is_otherwise_green(install_plugin, command, monkeypatch):
+    source = "import opdock\n@opdock.hookimpl\ndef opdock_kernel(): ..."
+    monkeypatch.syspath_prepend(install_plugin("typo", source)["PYTHONPATH"])
+    done = command(*RIGHT_VALUES)
+    assert done.code == 1
+    assert "1 passed, 0 failed" in done.stdout and "plugin typo is broken" in done.stdout
 
 
-def test_an_op_with_no_reference_cannot_be_judged():
-    done = run(command("--op", "MatMul"))
-    assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr.startswith("opdock: MatMul has no reference, so it cannot be judged")
-
-
-def test_a_report_that_cannot_be_written_is_refused_before_the_run(tmp_path):
-    done = run(command("--json", tmp_path / "missing" / "r.json"), timeout=20)
-    assert done.returncode == 2 and "cannot write" in done.stderr
-
-
-def test_kernels_that_tensorflow_has_on_another_device_type_are_judged(monkeypatch):
-    """XLA_CPU stands in for a vendor's type: opdock has no backend for it."""
-    monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_enable_xla_devices")
-    ops = ["ResourceApplyGradientDescent", "BlockLSTM"]
-    report = conform(op=ops, kernel="native", device="/XLA_CPU:0", check="value?", jobs=1)
-    statuses = {(r.op, r.backend, r.status) for r in report.results if r.dtype == "float32"}
-    assert statuses == {(ops[0], "xla_cpu", "passed"), (ops[1], "xla_cpu", "skipped")}
+def test_an_op_with_no_reference_cannot_be_judged(command):
+    done = command("--op", "DecodeJpeg")
+    assert (done.code, done.stdout) == (2, "")
+    assert done.stderr.startswith("opdock: DecodeJpeg has no reference, so it cannot be judged")
 
 
 def test_a_closure_is_judged_with_no_packaging_and_one_seed_gives_one_result():
@@ -261,3 +456,15 @@ def test_a_kernel_may_guard_a_division_by_an_exact_zero():
     spec = opdock.OpSpec(Reciprocal, reference=lambda x: (1 / x, np.ma.masked_array(0.0, True)))
     kernel = opdock.Kernel(Reciprocal, guarded, name="mine", dtypes=("float32",))
     assert check_kernel(kernel, spec, check="value?", jobs=1).summary() == "1 passed, 0 failed"
+
+
+def test_spawned_workers_judge_tensorflows_kernels_on_another_device_type(monkeypatch):
+    """XLA_CPU plays a vendor's type: opdock has no backend for it."""
+    monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_enable_xla_devices")
+    ops = ["ResourceApplyGradientDescent", "BlockLSTM"]
+    report = conform(
+        op=ops, kernel="native", device="/XLA_CPU:0", check="value?", jobs=1, start_method="spawn"
+    )
+    statuses = {(r.op, r.backend, r.status) for r in report.results if r.dtype == "float32"}
+    assert statuses == {(ops[0], "xla_cpu", "passed"), (ops[1], "xla_cpu", "skipped")}
+    assert report.environment["xla_flags"].startswith("--tf_xla_enable_xla_devices")

@@ -1,1 +1,1 @@
-"""A report as a terminal table, JUnit XML and an HTML page."""
+"""A report in the terminal, as JUnit XML and as an HTML page."""

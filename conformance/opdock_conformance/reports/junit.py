@@ -1,8 +1,8 @@
 """JUnit XML, as pytest writes it: an expected failure is a skipped test."""
 
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from opdock_conformance.reports.matrix import printable
+from opdock_conformance.reports.text import printable
 from opdock_conformance.results import Report
 
 _TAGS = {
@@ -15,23 +15,34 @@ _TAGS = {
 
 
 def render(report: Report) -> str:
-    root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", name="opdock")
-
-    def add(group: str, name: str, status: str, message: str, text: str = "") -> None:
-        names = {"classname": printable(group), "name": printable(name)}
-        case = ElementTree.SubElement(suite, "testcase", names)
-        if status in _TAGS:
-            outcome = {"type": status, "message": printable(message)}
-            ElementTree.SubElement(case, _TAGS[status], outcome).text = printable(text)
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name="opdock")
+    properties = SubElement(suite, "properties")
+    for name, value in report.environment.items():
+        SubElement(properties, "property", name=printable(name), value=printable(value))
 
     for result in report.results:
-        text = f"{result.describe()}\n\n{result.detail.script}" if result.detail else ""
-        add(f"{result.plugin}.{result.op}", result.id, result.status, result.message, text)
+        case = _add_case(suite, f"{result.plugin}.{result.op}", result.id, result.seconds)
+        if result.status in _TAGS:
+            element = _add_outcome(case, result.status, result.message)
+            if result.detail:
+                element.text = printable(f"{result.describe()}\n\n{result.detail.script}")
     for number, problem in enumerate(report.problems, start=1):
-        add("opdock", f"problem {number}", "crashed", problem)
-    suite.set("tests", str(len(suite)))
+        _add_outcome(_add_case(suite, "opdock", f"problem {number}", 0), "crashed", problem)
+
+    suite.set("tests", str(len(suite.findall("testcase"))))
     for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(total, str(len(suite.findall(f"testcase/{tag}"))))
-    ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+    suite.set("time", f"{sum(result.seconds for result in report.results):.3f}")
+    indent(root)
+    return tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def _add_case(suite: Element, group: str, name: str, seconds: float) -> Element:
+    return SubElement(
+        suite, "testcase", classname=printable(group), name=printable(name), time=f"{seconds:.3f}"
+    )
+
+
+def _add_outcome(case: Element, status: str, message: str) -> Element:
+    return SubElement(case, _TAGS[status], type=status, message=printable(message))

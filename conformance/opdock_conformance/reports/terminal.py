@@ -1,60 +1,112 @@
-"""The progress bar and the table."""
+"""A run in the terminal: its progress, and then its table, failures and notes."""
 
-import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from opdock_conformance.expectations import Finding
-from opdock_conformance.reports import matrix
-from opdock_conformance.results import BAD, Report
+from opdock_conformance.reports import matrix, notes
+from opdock_conformance.reports.screen import Screen
+from opdock_conformance.reports.text import counted
+from opdock_conformance.results import BAD, Report, Result
 
-MAX_FAILURES_SHOWN = 20
-_STYLES = {"passed": "green", "xfailed": "yellow", "skipped": "dim", None: "dim"}
+MAX_ROWS = 80
+"""A table with more kernels than this is summed up by family of ops."""
+MAX_FAILURES = 20
+MAX_NOTE_LINES = 20
+_STYLES = {
+    **dict.fromkeys(BAD, "bold red"),
+    **dict.fromkeys(("unsupported", "skipped"), "dim"),
+    "passed": "green",
+    "xfailed": "yellow",
+}
+_Item = TypeVar("_Item")
 
 
-def track(results: Iterable[Finding], total: int) -> Iterator[Finding]:
+def track(items: Iterable[_Item], total: int) -> Iterator[_Item]:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, refresh_per_second=2) as progress:
-        yield from progress.track(results, total, description="Checking")
+        yield from progress.track(items, total, description="Checking")
 
 
-def show(report: Report) -> None:
-    # Lines are never wrapped or cut, so that a log can be searched.
-    console = Console(soft_wrap=True, highlight=False)
-
-    def say(text: str, style: str = "", indent: str = "") -> None:
-        console.print(Text(textwrap.indent(matrix.printable(text), indent), style))
-
-    for line in _table(report):
-        console.print(line)
-    for result in report.failures[:MAX_FAILURES_SHOWN]:
-        say(f"\n{result.status.upper()} {result.id}", "bold red")
-        say(result.describe(), indent="  ")
-    if len(report.failures) > MAX_FAILURES_SHOWN:
-        say(
-            f"\n{len(report.failures) - MAX_FAILURES_SHOWN} more failures are in --json and --html."
-        )
-    if any(result.detail for result in report.failures):
-        say("\n--scripts FOLDER writes a script for each failure that runs it again.", "dim")
-    for heading, lines in matrix.notes(report).items():
-        say(f"\n{heading}", "bold")
-        say("\n".join(lines), indent="  ")
-    say(f"\n{report.summary()}", "bold green" if report.ok else "bold red")
+def show(report: Report, on_stderr: bool = False) -> None:
+    screen = Screen(on_stderr)
+    # An absent backend gets one line among the notes, and no place in the counts.
+    present = [result for result in report.results if not notes.is_on_absent_backend(result)]
+    rows = [row for row in matrix.rows(present) if row.has_run]
+    if len(rows) > MAX_ROWS:
+        _show_families(screen, present)
+    elif rows:
+        _show_kernels(screen, rows, matrix.families(present))
+    _show_failures(screen, report.failures)
+    _show_notes(screen, report)
+    if report.judged_nothing:
+        screen.say(f"\n{notes.why_nothing_was_judged(report)}", "bold yellow")
+        screen.say(report.summary(), "bold yellow" if report.ok else "bold red")
+    else:
+        summary = report.changed(results=present).summary()
+        if report.problems:
+            summary += f"; {counted(len(report.problems), 'problem')}"
+        screen.say(f"\n{summary}", "bold green" if report.ok else "bold red")
 
 
-def _table(report: Report) -> Iterator[Text]:
-    rows = matrix.rows(report)
-    lines = [[Text(name, "bold") for name in ("op", "kernel", "backend", *matrix.families(report))]]
-    for row in [row for row in rows if row.has_run] or rows:
-        names = [Text(matrix.printable(name)) for name in (row.op, row.kernel, row.backend)]
-        styles = ("bold red" if cell.status in BAD else _STYLES[cell.status] for cell in row.cells)
-        lines.append([*names, *map(Text, (cell.text for cell in row.cells), styles)])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines if rows else ():
-        for text, width in zip(line[:-1], widths, strict=False):
-            text.pad_right(width - len(text))
-        yield Text("  ").join(line)
+def _show_kernels(screen: Screen, rows: Sequence[matrix.Row], families: Sequence[str]) -> None:
+    lines: list[list[str | Text]] = [
+        [row.op, row.kernel, row.backend, *(_cell(row.counts(family)) for family in families)]
+        for row in rows
+    ]
+    screen.table(["op", "kernel", "backend", *families], lines)
+
+
+def _cell(counts: Mapping[str, int]) -> Text:
+    parts = [Text(f"{count} {name}", _STYLES[name]) for name, count in counts.items()]
+    return Text(", ").join(parts) if parts else Text("-", "dim")
+
+
+def _show_families(screen: Screen, results: Sequence[Result]) -> None:
+    columns = list(matrix.count_outcomes(results))
+    groups = notes.grouped(results, lambda r: (r.op_family or r.plugin, r.kernel, r.backend))
+    lines: list[list[str | Text]] = []
+    for names, own in groups.items():
+        counts = matrix.count_outcomes(own)
+        judged_ops = {result.op for result in own if result.status != "skipped"}
+        cells = [
+            Text(str(counts[name]), _STYLES[name]) if name in counts else Text("-", "dim")
+            for name in columns
+        ]
+        lines.append([*names, str(len(judged_ops)), *cells])
+    screen.table(["family", "kernel", "backend", "ops judged", *columns], lines)
+
+
+def _show_failures(screen: Screen, failures: Sequence[Result]) -> None:
+    by_kernel = notes.grouped(failures, lambda r: (r.op, r.kernel, r.backend))
+    are_few = len(failures) <= MAX_FAILURES
+    shown = failures if are_few else [own[0] for own in by_kernel.values()][:MAX_FAILURES]
+    for result in shown:
+        screen.say(f"\n{result.status.upper()} {result.id}", "bold red")
+        screen.say(result.describe(), indent="  ")
+    if not are_few:
+        screen.say(f"\nAll {len(failures)} failures. --json and --html have their details.", "bold")
+        lines = [[*names, str(len(own)), _where(own)] for names, own in by_kernel.items()]
+        screen.table(["op", "kernel", "backend", "failures", "checks (dtypes)"], lines)
+    if any(result.detail for result in failures):
+        screen.say("\n--scripts FOLDER writes a script for each failure that runs it again.", "dim")
+
+
+def _where(failures: Sequence[Result]) -> str:
+    checks, dtypes = (r.check for r in failures), (r.dtype for r in failures)
+    return f"{notes.listed(checks)} ({notes.listed(dtypes)})"
+
+
+def _show_notes(screen: Screen, report: Report) -> None:
+    for heading, lines in notes.sections(report).items():
+        screen.say(f"\n{heading}", "bold")
+        screen.say("\n".join(lines[:MAX_NOTE_LINES]), indent="  ")
+        if len(lines) > MAX_NOTE_LINES:
+            screen.say(f"{len(lines) - MAX_NOTE_LINES} more are in --html.", "dim", indent="  ")
+    if report.problems:
+        screen.say("\nProblems", "bold red")
+        screen.say("\n".join(report.problems), indent="  ")

@@ -1,77 +1,113 @@
-"""`opdock new`: a plugin package that passes the kit as it stands."""
+"""`opdock new`: a plugin package, or a C++ op with its test, that passes the kit as it stands."""
 
 import json
 import keyword
 import re
 import shlex
-import tempfile
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 import jinja2
 
 import opdock
+from opdock.extend import resolve_destination, staged
 from opdock_conformance.errors import UsageError
 
 _NAME = re.compile(r"[A-Za-z]([A-Za-z0-9_-]{0,62}[A-Za-z0-9])?")
-_BUILT_IN_KERNELS = ("native", "portable", "emulated")
-_FILES = ("pyproject.toml", "tox.ini", "README.md")
-_MODULES = ("__init__.py", "ops.py", "reference.py", "kernels.py", "plugin.py", "py.typed")
+_BUILT_IN_KERNELS = ("native", "portable", "emulated", "fused", "xla", "tflite", "onnxruntime")
 
 
 def write_plugin(folder: Path) -> str:
-    """Write the package whole or not at all, and say what to do next."""
-    name = folder.resolve().name
-    _check(folder, name)
-    package = f"{name.lower().replace('-', '_')}_plugin"
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("opdock_conformance.scaffold"),
-        undefined=jinja2.StrictUndefined,
-        keep_trailing_newline=True,
-    )
-    values = {
-        "name": name,
-        "package": package,
-        "op": "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", name)) + "Gate",
-        "opdock": _opdock_requirement(),
+    """Write a plugin package whole or not at all, and say what to do next."""
+    target = _checked(folder)
+    package = f"{_snake_case(target.name)}_plugin"
+    files = {name: name for name in ("pyproject.toml", "tox.ini", "README.md")}
+    for name in ("__init__.py", "ops.py", "reference.py", "kernels.py", "plugin.py", "py.typed"):
+        files[name] = f"{package}/{name}"
+    requirement, is_local = _opdock_requirement()
+    op = f"{_camel_case(target.name)}Gate"
+    _write(target, "plugin", files, package=package, op=op, opdock=requirement)
+
+    lines = [
+        f"Wrote {folder}. Next:",
+        f"  pip install -e {shlex.quote(str(target))}",
+        f"  opdock conform --plugin {target.name}",
+    ]
+    if is_local:
+        lines.append(
+            "This opdock was installed from a local path, which its tox.ini does not name. "
+            "Before you run tox, set OPDOCK_REQUIREMENT to opdock's folder, wheel or git URL."
+        )
+    return "\n".join(lines)
+
+
+def write_cpp_op(folder: Path) -> str:
+    """Write a C++ op with its gradient and test, whole or not at all, and say what to do next."""
+    target = _checked(folder)
+    function = f"{_snake_case(target.name)}_swish"
+    files = {
+        "README.md": "README.md",
+        "build.py": "build.py",
+        "op.cc": f"{function}.cc",
+        "op.py": f"{function}_op.py",
+        "test_op.py": f"test_{function}.py",
     }
-    folder.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.resolve().parent) as scratch:
-        draft = Path(scratch, name)
-        (draft / package).mkdir(parents=True)
-        for path in (*(draft / file for file in _FILES), *(draft / package / m for m in _MODULES)):
-            text = environment.get_template(f"{path.name}.jinja").render(values)
-            path.write_text(text, encoding="utf-8")
-        # An empty folder may be the shell's own, so it is filled and not replaced.
-        for source in list(draft.iterdir()) if folder.exists() else [draft]:
-            source.rename(folder / source.relative_to(draft))
-    return (
-        f"Wrote {folder}. Next:\n"
-        f"  pip install -e {shlex.quote(str(folder.resolve()))}\n"
-        f"  opdock conform --plugin {name}"
+    _write(target, "cpp", files, op=f"{_camel_case(target.name)}Swish", function=function)
+    return "\n".join(
+        [
+            f"Wrote {folder}. Next:",
+            f"  cd {shlex.quote(str(target))}",
+            "  python build.py",
+            f"  python test_{function}.py",
+        ]
     )
 
 
-def _check(folder: Path, name: str) -> None:
+def _checked(folder: Path) -> Path:
+    target = resolve_destination(folder)
+    name = target.name
     if not _NAME.fullmatch(name) or keyword.iskeyword(name):
         raise UsageError(
             f"the name is {name!r}, expected up to 64 letters, digits, - and _, from a letter on"
         )
     if name in (*opdock.installed_plugins(), *_BUILT_IN_KERNELS):
         raise UsageError(f"the name {name} is taken by an installed plugin or a built-in kernel")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{folder} exists already, expected a new or empty folder")
+    return target
 
 
-def _opdock_requirement() -> str:
-    """The source that this opdock came from, so that tox installs the same one."""
+def _write(target: Path, kind: str, files: Mapping[str, str], **values: str) -> None:
+    """`files` maps each template of this kind to its path in the project."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("opdock_conformance.scaffold", f"templates/{kind}"),
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+    )
+    with staged(target) as draft:
+        for template, path in files.items():
+            text = environment.get_template(f"{template}.jinja").render(values, name=target.name)
+            (draft / path).parent.mkdir(parents=True, exist_ok=True)
+            (draft / path).write_text(text, encoding="utf-8")
+
+
+def _snake_case(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
+def _camel_case(name: str) -> str:
+    return "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", name))
+
+
+def _opdock_requirement() -> tuple[str, bool]:
+    """How another machine gets this opdock, and whether it came from a path that only this has."""
     distribution = metadata.distribution("opdock")
     origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    scheme = urlparse(origin.get("url", "")).scheme
+    if scheme in ("", "file"):
+        return f"opdock=={distribution.version}", scheme == "file"
     if vcs := origin.get("vcs_info"):
-        return f"opdock @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    url = urlparse(origin.get("url", ""))
-    if url.scheme and (url.scheme != "file" or Path(url2pathname(url.path)).exists()):
-        return f"opdock @ {origin['url']}"
-    return f"opdock=={distribution.version}"
+        return f"opdock @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}", False
+    return f"opdock @ {origin['url']}", False

@@ -8,14 +8,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping
-from typing import Literal
 
 from opdock_conformance.environment import device_plugins
 from opdock_conformance.errors import UsageError
+from opdock_conformance.options import StartMethod
 from opdock_conformance.workers import server
 from opdock_conformance.workers.output import last_lines
-
-StartMethod = Literal["auto", "fork", "spawn"]
 
 _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "2",

@@ -1,11 +1,13 @@
 """Keeps the end of what a worker prints, for the message of a crash."""
 
 import os
+import re
 import threading
 
 KEPT_BYTES = 2**16
 SHOWN_CHARACTERS = 1200
 _NOISE = ("opdock_conformance", "/opdock/", "<frozen", "Current thread 0x", "Stack (most")
+_SANITIZER_REPORT = re.compile(r"(ERROR|WARNING): \w+Sanitizer")
 
 
 class OutputTail:
@@ -35,4 +37,7 @@ def last_lines(output: bytes) -> str:
     """The end of a process's output, without the stack frames outside the kernel's own code."""
     text = output.decode(errors="backslashreplace").partition("\nExtension modules:")[0]
     lines = [line for line in text.splitlines() if line and not any(n in line for n in _NOISE)]
-    return "\n".join(lines)[-SHOWN_CHARACTERS:]
+    text = "\n".join(lines)
+    if report := _SANITIZER_REPORT.search(text):  # It starts with the cause and ends with a legend.
+        return text[report.start() :][:SHOWN_CHARACTERS]
+    return text[-SHOWN_CHARACTERS:]

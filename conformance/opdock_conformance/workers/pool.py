@@ -15,7 +15,7 @@ from opdock_conformance.assignment import (
     Progress,
 )
 from opdock_conformance.errors import UsageError
-from opdock_conformance.options import Options
+from opdock_conformance.options import Options, StartMethod
 from opdock_conformance.results import Result
 from opdock_conformance.workers import launcher
 from opdock_conformance.workers.process import POLL_SECONDS, Worker, WorkerLost
@@ -41,9 +41,10 @@ class Pool:
         options: Options,
         pickled_plugins: bytes | None,
         size: int,
-        start_method: launcher.StartMethod = "auto",
+        start_method: StartMethod = "auto",
     ) -> None:
         self._options, self._pickled_plugins, self._size = options, pickled_plugins, size
+        self._start_method = start_method
         self._launcher = launcher.acquire(start_method)
         self._workers: dict[int, Worker] = {}
         self._is_closed = False
@@ -102,7 +103,7 @@ class Pool:
             if not has_message:
                 worker.enforce_limits()
                 return None
-            message: Progress | Evidence | OpdockError = worker.receive()
+            message: Progress | Evidence = worker.receive()
         except WorkerLost as lost:
             self._dismiss(number)
             return self._after_crash(number, job, str(lost))
@@ -110,11 +111,8 @@ class Pool:
         if isinstance(message, Progress):
             job.progress = message
             return None
-        if worker.has_grown():
+        if message.spoils_worker or worker.has_grown():
             self._dismiss(number)
-        if isinstance(message, OpdockError):
-            failed = Result.of(job.assignment.task, "failed", str(message))
-            return Evidence(failed, is_kit_error=True)
         if job.expected_crash and message.result.status in ("passed", "skipped"):
             return replace(job.expected_crash, exercised=message.exercised)
         return message
@@ -147,6 +145,9 @@ class Pool:
 
     def _worker(self, number: int) -> Worker:
         if number not in self._workers:
+            if not self._launcher.is_usable:  # The system may kill it when memory is short.
+                lost, self._launcher = self._launcher, launcher.acquire(self._start_method)
+                lost.close()
             self._workers[number] = Worker(self._launcher, self._pickled_plugins, self._options)
         return self._workers[number]
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from opdock_conformance.errors import UsageError
 from opdock_conformance.options import Options
 from opdock_conformance.workers.launcher import Launcher
 from opdock_conformance.workers.output import OutputTail
@@ -94,14 +95,22 @@ class Worker:
         return memory - self._first_memory > min(MAX_GROWTH_BYTES, room / 2)
 
     def close(self) -> None:
-        if not self.connection.closed and self._launcher.is_usable:
-            self._launcher.end_worker(self._process.pid)
+        if not self.connection.closed:
+            self._end()
+
+    def _end(self) -> int | None:
+        """Kill it if it still runs. Gives its exit code, which only its launcher can know."""
         self.connection.close()
+        with contextlib.suppress(UsageError):
+            if self._launcher.is_usable:
+                return self._launcher.end_worker(self._process.pid)
+        with contextlib.suppress(psutil.Error):
+            self._process.kill()
+        return None
 
     def _death(self) -> WorkerLost:
-        self.connection.close()
-        code = self._launcher.end_worker(self._process.pid)
-        return WorkerLost(f"the process died with {_cause(code)}\n{self._output.text()}".strip())
+        cause = _cause(self._end())
+        return WorkerLost(f"the process died with {cause}\n{self._output.text()}".strip())
 
     def _has_died(self) -> bool:
         try:
@@ -116,7 +125,9 @@ class Worker:
             return 0
 
 
-def _cause(exit_code: int) -> str:
+def _cause(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "an unknown exit code"
     if exit_code >= 0:
         return f"exit code {exit_code}"
     names = {member.value: member.name for member in signal.Signals}

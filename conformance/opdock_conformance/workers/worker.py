@@ -15,6 +15,7 @@ from opdock_conformance.assignment import Assignment, CrashQuestion, Evidence, P
 from opdock_conformance.expectations import covering
 from opdock_conformance.judge import Judge
 from opdock_conformance.planning import plan
+from opdock_conformance.results import Result
 from opdock_conformance.workers.pickling import with_sealed_condition
 
 
@@ -56,7 +57,11 @@ def _answer_requests(parent: Connection) -> None:
 
 def _judge_and_time(judge: Judge, assignment: Assignment) -> Evidence:
     start = time.perf_counter()
-    evidence = judge.judge(assignment)
+    try:
+        evidence = judge.judge(assignment)
+    except Exception as error:  # The judge catches what a kernel raises, so this is no verdict.
+        message = str(error) if isinstance(error, OpdockError) else traceback.format_exc(limit=-3)
+        evidence = Evidence(Result.of(assignment.task, "failed", message), is_kit_error=True)
     seconds = round(time.perf_counter() - start, 3)
     return replace(evidence, result=evidence.result.changed(seconds=seconds))
 

@@ -1,0 +1,162 @@
+"""What a reader should know beside the table: what was excused, left out or relaxed."""
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from opdock_conformance.options import DeclaredTolerance
+from opdock_conformance.reports.text import counted
+from opdock_conformance.results import Report, Result
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+def sections(report: Report) -> dict[str, list[str]]:
+    """Lines by heading. Headings with no lines are left out."""
+    results = report.results
+    found = {
+        "Expected failures": _expected_failures(results),
+        "Unsupported": _unsupported(results),
+        "Skipped": _absent_backends(results) + _other_skips(results),
+        "Passed, with some cases left out": _partly_judged(results),
+        "Tolerances declared in place of the kit's": _tolerances(report),
+        "Elements that passed only with the extra tolerance for rounded inputs": _slack(results),
+        "Attribute values that no case exercised": [
+            f"{u.op} {u.kernel}: {u.attribute} = {', '.join(u.values)}" for u in report.unexercised
+        ],
+        "Notes": report.notes,
+    }
+    return {heading: lines for heading, lines in found.items() if lines}
+
+
+def is_on_absent_backend(result: Result) -> bool:
+    return result.status == "skipped" and result.device is None and not result.unsupported
+
+
+def why_nothing_was_judged(report: Report) -> str:
+    reasons = collections.Counter(_first_line(result.message) for result in report.results)
+    if not reasons:
+        return "Nothing was judged: no check is selected"
+    return f"Nothing was judged: every check was skipped ({reasons.most_common(1)[0][0]})"
+
+
+def grouped(results: Iterable[Result], key: Callable[[Result], _Key]) -> dict[_Key, list[Result]]:
+    groups = collections.defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return groups
+
+
+def listed(names: Iterable[str]) -> str:
+    """The different names, in the order in which they first come."""
+    return ", ".join(dict.fromkeys(names))
+
+
+def _expected_failures(results: Sequence[Result]) -> list[str]:
+    xfailed = (result for result in results if result.status == "xfailed")
+    return [
+        f"{listed(f'{r.op} {r.kernel}' for r in own)}: {reason}"
+        for reason, own in grouped(xfailed, lambda r: _first_line(r.message)).items()
+    ]
+
+
+def _unsupported(results: Sequence[Result]) -> list[str]:
+    """For each kernel name and backend: the ops that it lacks, the dtypes, and what else."""
+    lines = []
+    for (kernel, backend), own in grouped(results, lambda r: (r.kernel, r.backend)).items():
+        judged = {(r.op, r.dtype) for r in own if r.status != "skipped"}
+        judged_ops = {op for op, _ in judged}
+        whole_ops: dict[str, None] = {}
+        ops_by_dtype: dict[str, dict[str, None]] = collections.defaultdict(dict)
+        partly: dict[str, None] = {}
+        for result in own:
+            if not result.unsupported:
+                continue
+            if result.op not in judged_ops:
+                whole_ops[result.op] = None
+            elif (result.op, result.dtype) not in judged:
+                ops_by_dtype[result.dtype][result.op] = None
+            else:
+                partly[result.op] = None
+        lacks = f"{kernel} on {backend} lacks"
+        if whole_ops:
+            lines.append(f"{lacks} {counted(len(whole_ops), 'op')}: {listed(whole_ops)}")
+        for dtype, ops in ops_by_dtype.items():
+            lines.append(f"{lacks} {dtype} for {counted(len(ops), 'op')}: {listed(ops)}")
+        if partly:
+            lines.append(f"{lacks} some cases of {counted(len(partly), 'op')}: {listed(partly)}")
+    return lines
+
+
+def _absent_backends(results: Sequence[Result]) -> list[str]:
+    lines = []
+    absent = filter(is_on_absent_backend, results)
+    for backend, own in grouped(absent, lambda r: r.backend).items():
+        kernels = counted(len({(result.op, result.kernel) for result in own}), "kernel")
+        reason = collections.Counter(result.message for result in own).most_common(1)[0][0]
+        lines.append(f"{backend} is skipped for {kernels}: {reason}")
+    return lines
+
+
+def _other_skips(results: Sequence[Result]) -> list[str]:
+    reasons = collections.Counter(
+        _first_line(result.message)
+        for result in results
+        if result.status == "skipped" and not (result.unsupported or is_on_absent_backend(result))
+    )
+    return [f"{counted(count, 'check')}: {reason}" for reason, count in reasons.most_common()]
+
+
+def _partly_judged(results: Sequence[Result]) -> list[str]:
+    """A result that passed has a message only if some of its cases were skipped."""
+    partial = (result for result in results if result.status == "passed" and result.message)
+    return [
+        f"{kernel}: {message} ({counted(len(own), 'check')})"
+        for (kernel, message), own in grouped(partial, _kernel_and_reason).items()
+    ]
+
+
+def _kernel_and_reason(result: Result) -> tuple[str, str]:
+    return f"{result.op} {result.kernel}", _first_line(result.message)
+
+
+def _tolerances(report: Report) -> list[str]:
+    """Each tolerance of the user's file with its use, and then those that kernels declare."""
+    uses: collections.Counter[DeclaredTolerance] = collections.Counter()
+    of_kernels: dict[str, None] = {}
+    for result in report.results:
+        if result.declared_tolerance is None:
+            continue
+        if source := next((t for t in report.tolerances if _is_source(t, result)), None):
+            uses[source] += 1
+        else:
+            rtol, atol = result.declared_tolerance
+            name = f"{result.op} {result.kernel} {result.dtype}"
+            of_kernels[f"{name}: rtol {rtol:g}, atol {atol:g}"] = None
+    of_file = [
+        f"{t.op} {t.dtype}: rtol {t.rtol:g}, atol {t.atol:g}, "
+        f"used by {counted(uses[t], 'check')}. {t.reason}".strip()
+        for t in report.tolerances
+    ]
+    return [*of_file, *of_kernels]
+
+
+def _is_source(tolerance: DeclaredTolerance, result: Result) -> bool:
+    return (
+        fnmatchcase(result.op, tolerance.op)
+        and fnmatchcase(result.dtype, tolerance.dtype)
+        and result.declared_tolerance == (tolerance.rtol, tolerance.atol)
+    )
+
+
+def _slack(results: Sequence[Result]) -> list[str]:
+    relaxed = (result for result in results if result.slack_elements)
+    return [
+        f"{op} {kernel}: {sum(r.slack_elements for r in own)} in {listed(r.dtype for r in own)}"
+        for (op, kernel), own in grouped(relaxed, lambda r: (r.op, r.kernel)).items()
+    ]
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]

@@ -1,0 +1,1 @@
+"""`opdock scoreboard`: saved reports side by side."""

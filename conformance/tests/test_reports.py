@@ -1,0 +1,283 @@
+"""What reports and the scoreboard show, from results that are made up here."""
+
+import shutil
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from click.testing import CliRunner
+
+from opdock_conformance import Report, Result, commands
+from opdock_conformance.assignment import Assignment
+from opdock_conformance.baseline import Baseline
+from opdock_conformance.errors import UsageError
+from opdock_conformance.options import DeclaredTolerance, Options
+from opdock_conformance.reports import junit, notes, page, terminal
+from opdock_conformance.reports.files import ReportFiles
+from opdock_conformance.results import Detail
+from opdock_conformance.scoreboard import board
+from opdock_conformance.workers import launcher
+from opdock_conformance.workers.output import last_lines
+from opdock_conformance.workers.schedule import Schedule
+
+MARKUP = "</script></pre><img src=x onerror=\"document.title='owned'\">"
+DETAIL = Detail(attrs={}, shapes={"x": "(1,)"}, script="reproduce(op='FloorDiv')")
+
+
+def result(status, op="Abs", check="values", dtype="float32", **fields):
+    fields = {"kernel": "native", "backend": "cpu", "device": "/CPU:0", **fields}
+    result_id = "/".join([op, fields["kernel"], fields["backend"], dtype, check])
+    names = {"id": result_id, "plugin": "standard", "op": op, "dtype": dtype, "check": check}
+    return Result(**names, status=status, **fields)
+
+
+def unsupported(**fields):
+    return result("skipped", unsupported=True, message="no kernel", **fields)
+
+
+def report(*results, **fields):
+    return Report(environment={"tensorflow": "2.22.0"}, results=list(results), **fields)
+
+
+def saved(path, *results, **fields):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(report(*results, **fields).model_dump_json())
+    return path
+
+
+def large_report():
+    """300 ops in 3 families. Every tenth op fails in each of its 12 checks."""
+    return report(
+        *(
+            result(
+                "failed" if number % 10 == 0 else "passed",
+                f"Op{number}",
+                check,
+                dtype,
+                op_family=f"family{number % 3}",
+                message=MARKUP if number % 10 == 0 else "",
+            )
+            for number in range(300)
+            for check in ("shapes", "values", "gradients.y")
+            for dtype in ("float16", "float32", "float64", "int8")
+        )
+    )
+
+
+def shown(report, capsys):
+    terminal.show(report)
+    return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_a_cell_shows_all_of_its_counts(capsys):
+    results = [result("passed"), result("xfailed", dtype="int8"), unsupported(dtype="bool")]
+    assert "Abs native cpu 1 passed, 1 xfailed, 1 unsupported" in shown(report(*results), capsys)
+
+
+def test_a_long_report_is_summed_up_by_family_and_names_every_failing_op(capsys):
+    lines = shown(large_report(), capsys)
+    assert lines[:2] == [
+        "family kernel backend ops judged passed failed",
+        "family0 native cpu 100 1080 120",
+    ]
+    assert sum(line.startswith("FAILED") for line in lines) == terminal.MAX_FAILURES
+    assert (
+        "Op290 native cpu 12 shapes, values, gradients.y (float16, float32, float64, int8)" in lines
+    )
+    assert len(lines) < 120
+
+
+def test_the_notes_say_what_a_device_lacks():
+    results = [
+        result("passed"),
+        unsupported(dtype="bfloat16"),
+        unsupported(check="gradients.y"),
+        *(unsupported(op="Qr", dtype=dtype) for dtype in ("float32", "float64")),
+    ]
+    assert notes.sections(report(*results)) == {
+        "Unsupported": [
+            "native on cpu lacks 1 op: Qr",
+            "native on cpu lacks bfloat16 for 1 op: Abs",
+            "native on cpu lacks some cases of 1 op: Abs",
+        ]
+    }
+
+
+def test_the_notes_show_whatever_made_a_pass_easier():
+    tolerances = [DeclaredTolerance("A*", "float32", 0.01, 0.0, "A fast path.")]
+    passed = result("passed", declared_tolerance=(0.01, 0), slack_elements=3, message="no NCHW")
+    sections = notes.sections(report(passed, tolerances=tolerances, notes=["Qr was left out."]))
+    assert list(sections.values()) == [
+        ["Abs native: no NCHW (1 check)"],
+        ["A* float32: rtol 0.01, atol 0, used by 1 check. A fast path."],
+        ["Abs native: 3 in float32"],
+        ["Qr was left out."],
+    ]
+
+
+def test_junit_has_times():
+    results = [result("passed", seconds=0.25), result("failed", dtype="int8", seconds=1.5)]
+    suite = ElementTree.fromstring(junit.render(report(*results))).find("testsuite")
+    assert [case.get("time") for case in suite.iter("testcase")] == ["0.250", "1.500"]
+    assert (suite.get("time"), suite.get("tests")) == ("1.750", "2")
+
+
+def test_failures_whose_ids_differ_in_punctuation_get_a_script_each(tmp_path):
+    failures = [result("failed", check=check, detail=DETAIL) for check in ("values.a", "values_a")]
+    assert ReportFiles(scripts=tmp_path / "new").write(report(*failures)) == []
+    assert len(list((tmp_path / "new").iterdir())) == 2
+
+
+@pytest.mark.parametrize("status", ["failed", "crashed", "xfailed", "skipped"])
+def test_a_baseline_fails_whatever_no_longer_passes(tmp_path, status):
+    path = saved(tmp_path / "old.json", result("passed"), result("failed", op="Qr"))
+    baseline = Baseline(path, Options())
+    assert baseline.missing_from([result(status)]) == []
+    assert baseline.regressions([result("passed"), result(status, op="Qr")]) == []
+    (problem,) = baseline.regressions([result(status)])
+    assert f"are now {status}" in problem and "Abs/native/cpu/float32/values" in problem
+
+
+def test_a_baseline_counts_only_what_the_run_selects(tmp_path):
+    path = saved(tmp_path / "old.json", result("passed"), result("passed", op="Qr"))
+    assert Baseline(path, Options(ops=("Abs",))).missing_from([result("passed")]) == []
+    (lost,) = Baseline(path, Options()).missing_from([result("passed")])
+    assert "Qr/native/cpu that passed no longer exist" in lost
+    elsewhere = [result("passed", backend="xpu")]
+    (vacuous,) = Baseline(path, Options(device="xpu")).missing_from(elsewhere)
+    assert "none of the checks" in vacuous
+    with pytest.raises(UsageError, match="add --profile full"):
+        Baseline(saved(tmp_path / "full.json", profile="full"), Options())
+
+
+def test_a_worker_keeps_a_kernel_until_another_is_idle():
+    def tasks(op, *dtypes):
+        checks = ("shapes", "values")
+        return [Assignment(result("passed", op, c, dtype)) for dtype in dtypes for c in checks]
+
+    short, long = tasks("Abs", "int8"), tasks("Qr", "float16", "float32", "float64")
+    schedule = Schedule(short + long, workers=2)
+    assert schedule.next_for(0) == long[0]
+    assert [schedule.next_for(1) for _ in range(4)] == [*short, *long[4:]]
+    assert [schedule.next_for(0) for _ in range(4)] == [*long[1:4], None]
+
+
+def test_a_device_plugin_is_never_started_before_a_fork(tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "Launcher", lambda start_method, environment: start_method)
+    monkeypatch.setattr(launcher, "_idle", [])
+    assert launcher.acquire("auto") == ("spawn" if sys.platform == "darwin" else "fork")
+    (plugins := tmp_path / "site-packages" / "tensorflow-plugins").mkdir(parents=True)
+    (plugins / "libacme.so").touch()
+    monkeypatch.syspath_prepend(plugins.parent)
+    assert (launcher.acquire("auto"), launcher.acquire("fork")) == ("spawn", "fork")
+
+
+def test_a_sanitizers_report_is_shown_from_its_cause():
+    output = b"noise\n==7==ERROR: AddressSanitizer: heap-buffer-overflow\n" + b"legend\n" * 999
+    assert last_lines(output).startswith("ERROR: AddressSanitizer: heap-buffer-overflow")
+
+
+@pytest.mark.parametrize(
+    ("results", "verdict"),
+    [
+        ([result("passed"), result("xpassed", check="shapes")], "right"),
+        ([result("passed"), result("failed", check="inputs.raw")], "right"),
+        ([result("passed"), unsupported(check="gradients.y")], "right"),
+        ([result("passed"), result("failed", check="values.special")], "special"),
+        ([result("failed", check="values.special"), result("xfailed")], "wrong"),
+        ([result("passed"), result("crashed", check="shapes.empty")], "wrong"),
+        ([unsupported(), result("failed", check="gradients.y")], "wrong"),
+        ([unsupported(), result("passed", check="shapes.static")], "unsupported"),
+        ([result("passed", check="inputs.shapes")], "unjudged"),
+        ([result("passed"), result("failed", check="values.long", kit_error=True)], "unjudged"),
+    ],
+)
+def test_the_verdict_on_an_op_and_dtype(results, verdict):
+    assert board.Score.of(results).verdict == verdict
+
+
+@pytest.fixture
+def scoreboard(tmp_path):
+    absent = result("skipped", backend="gpu", device=None)
+    cpu = [result("passed", op, dtype=t) for op in ("FloorDiv", "Log") for t in ("int8", "int16")]
+    lite = [
+        result("failed", "FloorDiv", dtype="int8", kernel="tflite", message=MARKUP, detail=DETAIL),
+        unsupported(op="FloorDiv", dtype="int16", kernel="tflite"),
+        result("xfailed", "Log", "values.special", "int8", kernel="tflite"),
+        result("crashed", "Log", "inputs.raw", "int8", kernel="tflite"),
+    ]
+    paths = saved(tmp_path / "cpu.json", *cpu, absent), saved(tmp_path / "lite.json", *lite, seed=1)
+    arguments = [*map(str, paths), "--html", str(tmp_path / "board.html")]
+    return CliRunner().invoke(commands.scoreboard, arguments, catch_exceptions=False)
+
+
+def test_the_scoreboard_in_the_terminal(scoreboard):
+    lines = [" ".join(line.split()) for line in scoreboard.stdout.splitlines()]
+    assert scoreboard.exit_code == 0
+    assert lines[:5] == [
+        "op cpu lite dtypes",
+        "FloorDiv right wrong int8",
+        "FloorDiv right unsupported int16",
+        "Log right special* int8",
+        "Log right - int16",
+    ]
+    assert {"right 4 0", "wrong on ordinary values 0 1", "not judged 0 1"} <= set(lines)
+    assert "The reports differ in seed (0, 1)." in lines
+
+
+def test_columns_have_different_names(tmp_path):
+    two_kernels = saved(tmp_path / "a" / "r.json", result("passed"), result("passed", kernel="xla"))
+    one_kernel = saved(tmp_path / "b" / "r.json", result("passed"))
+    names = [each.name for each in board.read([two_kernels, one_kernel]).implementations]
+    assert names == [f"{two_kernels}: native/cpu", f"{two_kernels}: xla/cpu", str(one_kernel)]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    sync_api = pytest.importorskip("playwright.sync_api")
+    path = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
+    if path is None:
+        pytest.skip("Chromium is not installed")
+    with sync_api.sync_playwright() as playwright:
+        # The pages are files, so no host name needs to resolve.
+        arguments = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"]
+        yield playwright.chromium.launch(executable_path=path, args=arguments)
+
+
+@pytest.fixture
+def tab(browser):
+    errors = []
+    tab = browser.new_page(offline=True)
+    tab.on("pageerror", lambda error: errors.append(error))
+    yield tab
+    assert errors == [] and tab.title().startswith("opdock")
+    tab.close()
+
+
+def test_a_click_on_the_scoreboard_shows_the_case_and_its_script(scoreboard, tab, tmp_path):
+    tab.goto((tmp_path / "board.html").as_uri())
+    assert tab.locator("#totals tbody tr").first.inner_text().split() == ["right", "4", "0"]
+    tab.select_option("#verdict", "wrong")
+    assert tab.locator("#board tbody th").all_inner_texts() == ["FloorDiv"]
+    tab.click("#board button.wrong")
+    title = "FloorDiv in int8 on lite: wrong on ordinary values"
+    assert tab.inner_text("#case-title") == title
+    assert MARKUP in tab.inner_text("#case-body") and tab.locator("img").count() == 0
+    assert tab.is_visible("#case .script") and tab.inner_text("#case .script") == DETAIL.script
+    tab.keyboard.press("Escape")
+    tab.select_option("#implementation", "0")
+    assert tab.locator("#board tbody tr").count() == 0
+
+
+def test_a_large_page_builds_only_the_details_that_it_shows(tab, tmp_path):
+    (tmp_path / "report.html").write_text(page.render(large_report()))
+    tab.goto((tmp_path / "report.html").as_uri())
+    details, rows = tab.locator("#details > details"), tab.locator("#matrix tbody tr:visible")
+    assert (details.count(), tab.inner_text("#more")) == (100, "Show more (260 left)")
+    assert MARKUP in details.first.inner_text() and tab.locator("img").count() == 0
+    tab.fill("#op", "op29")
+    assert (rows.count(), details.count()) == (11, 12)
+    tab.select_option("#op_family", "family0")
+    assert (rows.count(), details.count()) == (3, 0)
+    rows.first.locator("button[data-family=values]").click()
+    assert details.first.inner_text().strip() == "passed Op291/native/cpu/float16/values"
