@@ -1,6 +1,9 @@
 """The scan, with a cell such as a third party would write, against an unrolled loop."""
 
 import functools
+import gc
+import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import opdock
-from opdock.recurrent import _groups, in_float32, scan, scan_backward
+from opdock.recurrent import _groups, _launch, _unrolling, in_float32, scan, scan_backward
 
 BATCH, FEATURES, UNITS = 3, 4, 2
 LENGTHS = (5, 0, 3)
@@ -38,9 +41,9 @@ class Leaky:
         return weight_grads, tf.matmul(dz, weights[0], transpose_b=True)
 
 
-def inputs(time=5):
+def inputs(time=5, batch=BATCH):
     rng = np.random.default_rng(0)
-    shapes = [(FEATURES, UNITS), (UNITS, UNITS), (time, BATCH, FEATURES), (BATCH, UNITS)]
+    shapes = [(FEATURES, UNITS), (UNITS, UNITS), (time, batch, FEATURES), (batch, UNITS)]
     return [tf.constant(rng.normal(size=shape)) for shape in shapes]
 
 
@@ -52,7 +55,7 @@ def scanned(w, r, x, h, lengths=LENGTHS, **options):
 def unrolled(w, r, x, h, lengths=LENGTHS, reverse=False):
     rows = [None] * len(x)
     for time in reversed(range(len(x))) if reverse else range(len(x)):
-        running = tf.constant(time < np.broadcast_to(lengths, BATCH)[:, None], tf.float64)
+        running = tf.constant(time < np.broadcast_to(lengths, len(h))[:, None], tf.float64)
         s = tf.sigmoid(x[time] @ w + h @ r)
         values = (h / 2 + s, s)
         h += running * (values[0] - h)
@@ -75,8 +78,8 @@ def with_gradients(forward, **options):
     return run
 
 
-def assert_right(got, time=5, **options):
-    wanted = with_gradients(unrolled, **options)(*inputs(time))
+def assert_right(got, time=5, batch=BATCH, **options):
+    wanted = with_gradients(unrolled, **options)(*inputs(time, batch))
     for ours, theirs in zip(got, wanted, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-12, strict=True)
 
@@ -169,9 +172,11 @@ def test_unknown_sizes_and_ranks(ranks, jit_compile):
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, traced], ids=["eager", "traced"])
-def test_no_steps_at_all(wrap):
+@pytest.mark.parametrize("scope", [nullcontext, opdock.without_xla])
+def test_no_steps_at_all(wrap, scope):
     tensors = inputs(0)
-    values, _, final, d_w, *_ = wrap(with_gradients(scanned, lengths=None))(*tensors)
+    with scope():
+        values, _, final, d_w, *_ = wrap(with_gradients(scanned, lengths=None))(*tensors)
     assert values.shape == (0, BATCH, UNITS) and not d_w.numpy().any()
     np.testing.assert_array_equal(final, tensors[3])
 
@@ -239,6 +244,18 @@ def test_without_xla_the_graph_is_plain_and_trains():
     assert_right(with_gradients(function)(*inputs()))
 
 
+@pytest.mark.parametrize("mode", ["eager", "loop", "unrolled"])
+@pytest.mark.parametrize(("lengths", "reverse"), [(5, True), (2, False), (LENGTHS, True)])
+def test_plain_values_and_gradients(mode, lengths, reverse):
+    options = {"lengths": lengths, "reverse": reverse}
+    function = with_gradients(scanned, **options)
+    with opdock.without_xla(), _unrolling.unrolling(5 if mode == "unrolled" else 4):
+        if mode != "eager":
+            function = tf.function(function, autograph=False).get_concrete_function(*inputs())
+            assert ("While" in str(function.graph.as_graph_def())) == (mode == "loop")
+        assert_right(function(*inputs()), **options)
+
+
 def test_scan_backward_ignores_what_lies_past_the_lengths():
     w, r, x, h = tensors = inputs()
     with tf.GradientTape() as tape:
@@ -254,16 +271,20 @@ def test_scan_backward_ignores_what_lies_past_the_lengths():
         np.testing.assert_allclose(ours, theirs, atol=1e-12)
 
 
-def test_a_bad_length_makes_its_row_nan_and_no_other():
-    got = scanned(*inputs(), lengths=tf.constant([2**32 + 1, -1, 3], tf.int64))
+@pytest.mark.parametrize("scope", [nullcontext, opdock.without_xla])
+def test_a_bad_length_makes_its_row_nan_and_no_other(scope):
+    with scope():
+        got = scanned(*inputs(), lengths=tf.constant([2**32 + 1, -1, 3], tf.int64))
     for ours, theirs in zip(got, unrolled(*inputs()), strict=True):
         assert np.isnan(ours[..., :2, :]).all()
         np.testing.assert_allclose(ours[..., 2, :], theirs[..., 2, :])
 
 
-def compiled_calls(time, **options):
+def compiled_calls(time, batch=BATCH, **options):
     """The function and the input shapes of each call that XLA compiles."""
-    graph = tf.function(lambda: scanned(*inputs(time), **options)).get_concrete_function().graph
+    graph = (
+        tf.function(lambda: scanned(*inputs(time, batch), **options)).get_concrete_function().graph
+    )
     return [
         (op.get_attr("f").name, *(str(t.shape) for t in op.inputs))
         for op in graph.get_operations()
@@ -274,6 +295,33 @@ def compiled_calls(time, **options):
 def test_lengths_share_their_compiled_code():
     programs = {call for time in range(1, 201, 13) for call in compiled_calls(time, lengths=None)}
     assert len(programs) == 7 and len({name for name, *_ in programs}) == 1
+
+
+def test_batch_sizes_share_their_compiled_code():
+    programs = {call for rows in range(100, 151, 10) for call in compiled_calls(5, rows, lengths=5)}
+    assert len(programs) == 3  # Two loops side by side, each of 56, 64 or 80 rows.
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, traced], ids=["eager", "traced"])
+@pytest.mark.parametrize("lengths", [17, (17, 0, 3, 9, 1, 17, 2, 5, 16)])
+def test_padded_rows_change_no_result(wrap, lengths):
+    options = {"lengths": lengths, "reverse": True}
+    assert_right(wrap(with_gradients(scanned, **options))(*inputs(17, 9)), 17, 9, **options)
+
+
+def test_past_the_limit_of_programs_new_shapes_are_not_compiled(monkeypatch):
+    monkeypatch.setattr(_launch, "_programs", {})
+    monkeypatch.setattr(_launch, "MOST_PROGRAMS", 1)
+    assert compiled_calls(20) and not compiled_calls(40) and compiled_calls(21)
+    assert_right(with_gradients(scanned)(*inputs(33)), 33)
+
+
+def test_a_dropped_trace_is_freed():
+    function = tf.function(with_gradients(scanned), autograph=False)
+    graph = weakref.ref(function.get_concrete_function(*inputs()).graph)
+    del function
+    gc.collect()
+    assert graph() is None
 
 
 def test_inference_stacks_only_the_outputs():

@@ -1,4 +1,4 @@
-"""Half precision as a storage format only."""
+"""Arithmetic that behaves the same in every float dtype."""
 
 import functools
 from collections.abc import Callable
@@ -31,6 +31,14 @@ def in_float32(kernel: Callable[P, R]) -> Callable[P, R]:
         return _recast(kernel(*args, **kwargs), tf.float32, half)
 
     return run
+
+
+def tanh(x: tf.Tensor) -> tf.Tensor:
+    """Compute tanh with the plain op.
+
+    In float64 `tf.tanh` has a gradient written in Python, which a saved graph cannot hold.
+    """
+    return tf.raw_ops.Tanh(x=x)
 
 
 def _recast(structure: R, source: tf.DType, target: tf.DType) -> R:

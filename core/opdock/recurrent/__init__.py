@@ -3,8 +3,9 @@
 Unlike `opdock` itself, importing this package loads TensorFlow.
 """
 
-from opdock.authoring.precision import in_float32
+from opdock.authoring.precision import in_float32, tanh
 from opdock.recurrent._cell import Cell, Tensors
-from opdock.recurrent._scan import Gradients, Scanned, scan, scan_backward
+from opdock.recurrent._scan import scan, scan_backward
+from opdock.recurrent._tensors import Gradients, Scanned
 
-__all__ = ["Cell", "Gradients", "Scanned", "Tensors", "in_float32", "scan", "scan_backward"]
+__all__ = ["Cell", "Gradients", "Scanned", "Tensors", "in_float32", "scan", "scan_backward", "tanh"]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from opdock.recurrent._loops import Extent
+from opdock.recurrent._lengths import Extent
 from opdock.runtime import _tf_private
 
 # Below this a product spends its time reading the weights, which each loop would do again.

@@ -1,4 +1,4 @@
-"""The two loops over time, in ordinary ops: they run eagerly, in a graph and under XLA.
+"""The forward and backward loops of the hand-written gradient, which XLA can compile.
 
 Sequences may hold more steps than are run. The stacked results are as long, and zero there.
 """
@@ -10,6 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from opdock.recurrent._cell import Cell, Tensors
+from opdock.recurrent._lengths import Extent
+from opdock.recurrent._tensors import size
 
 _Reader: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 _Step: TypeAlias = Callable[[tf.Tensor, Tensors], tuple[Tensors, Tensors]]
@@ -18,22 +20,12 @@ _Step: TypeAlias = Callable[[tf.Tensor, Tensors], tuple[Tensors, Tensors]]
 _SWAP = np.array([1, 0], np.int32)
 
 
-class Extent(NamedTuple):
-    """Which steps run. Without `lengths`, every sequence takes part in all of them."""
-
-    steps: tf.Tensor
-    """At least 1, as the first step is what tells the widths of the results."""
-    lengths: tf.Tensor | None = None
-    filler: tf.Tensor | None = None
-    """What each sequence yields once it has ended."""
-
-
 class Trace(NamedTuple):
     """What the forward loop leaves."""
 
     state: Tensors
     output: tf.Tensor
-    """The first value, [time, batch, width]. Nearly every caller reads it, so the loop turns it."""
+    """The first value, [time, batch, width]. The loop transposes it, as callers all read it."""
     values: Tensors
     """As the cell made them: [time, width, batch]."""
 
@@ -41,11 +33,11 @@ class Trace(NamedTuple):
 def forward(
     cell: Cell, kept: int | None, weights: Tensors, x: tf.Tensor, state: Tensors, extent: Extent
 ) -> Trace:
-    """Keeps the first `kept` values of every step; all of them for None."""
+    """Run the steps in order, and keep the first `kept` values of each, or all for None."""
     arranged, inputs = cell.arrange(weights), _reader(x)
 
-    def advance(time: tf.Tensor, old: Tensors) -> tuple[Tensors, Tensors]:
-        x_now = _turn(inputs(time))
+    def forward_step(time: tf.Tensor, old: Tensors) -> tuple[Tensors, Tensors]:
+        x_now = _transpose(inputs(time))
         if extent.lengths is None:
             values = cell.step(arranged, x_now, old)
             new = values[: len(old)]
@@ -55,10 +47,12 @@ def forward(
             values = cell.step(arranged, tf.where(running, x_now, extent.filler), old)
             results = values[: 1 if kept == 0 else kept]
             new, values = _masked(running, extent, values[: len(old)], old, results)
-        return new, (_turn(values[0]), *values[:kept])
+        return new, (_transpose(values[0]), *values[:kept])
 
-    final, stacks = _iterate(advance, _turned(state), x, extent.steps, descending=False)
-    return Trace(_turned(final), stacks[0], stacks[1:])
+    final, stacks = _iterate(
+        forward_step, _transpose_each(state), x, extent.steps, descending=False
+    )
+    return Trace(_transpose_each(final), stacks[0], stacks[1:])
 
 
 def backward(
@@ -71,56 +65,52 @@ def backward(
     final_grads: Tensors,
     extent: Extent,
 ) -> tuple[Tensors, Tensors]:
-    """The gradient of the initial state, and the cell's terms as [time, batch, width].
+    """Return the gradient of the initial state, and the cell's terms as [time, batch, width].
 
     `values` are those of a `Trace`. Among `grads`, None stands for zeros.
     """
-    arranged, inputs, initial = cell.arrange(weights), _reader(x), _turned(state)
+    arranged, inputs, initial = cell.arrange(weights), _reader(x), _transpose_each(state)
     all_values = [_reader(value) for value in values]
     all_grads = [None if grad is None else _reader(grad) for grad in grads]
 
-    def retreat(time: tf.Tensor, carried: Tensors) -> tuple[Tensors, Tensors]:
+    def backward_step(time: tf.Tensor, carried: Tensors) -> tuple[Tensors, Tensors]:
         now = tuple(stored(time) for stored in all_values)
         upstream = tuple(
-            _turn(stored(time)) if stored else tf.zeros_like(value)
+            _transpose(stored(time)) if stored else tf.zeros_like(value)
             for stored, value in zip(all_grads, now, strict=False)
         )
         before = _state_before(time, initial, all_values)
-        x_now = _turn(inputs(time))
+        x_now = _transpose(inputs(time))
         new, terms = cell.step_back(arranged, x_now, before, now, _added(carried, upstream))
         if extent.lengths is not None:
             new, terms = _masked(time < extent.lengths, extent, new, carried, terms)
-        return new, _turned(terms)
+        return new, _transpose_each(terms)
 
-    state_grads, terms = _iterate(retreat, _turned(final_grads), x, extent.steps, descending=True)
-    return _turned(state_grads), terms
-
-
-def size(tensor: tf.Tensor, axis: int) -> int | tf.Tensor:
-    """A dimension, as a number where it is known."""
-    known = tensor.shape[axis]
-    return tf.shape(tensor)[axis] if known is None else known
+    state_grads, terms = _iterate(
+        backward_step, _transpose_each(final_grads), x, extent.steps, descending=True
+    )
+    return _transpose_each(state_grads), terms
 
 
-def _turn(matrix: tf.Tensor) -> tf.Tensor:
-    """Callers have a row for each sequence, and cells a column."""
+def _transpose(matrix: tf.Tensor) -> tf.Tensor:
+    """Transpose a matrix: callers have a row for each sequence, and cells a column."""
     return tf.raw_ops.Transpose(x=matrix, perm=_SWAP)
 
 
-def _turned(matrices: Tensors) -> Tensors:
-    return tuple(map(_turn, matrices))
+def _transpose_each(matrices: Tensors) -> Tensors:
+    return tuple(map(_transpose, matrices))
 
 
 def _masked(
     running: tf.Tensor, extent: Extent, new: Tensors, old: Tensors, results: Tensors
 ) -> tuple[Tensors, Tensors]:
-    """Sequences that have ended keep what they carried, and yield the filler."""
+    """Make the sequences that have ended keep what they carried, and yield the filler."""
     carried = tuple(tf.where(running, *pair) for pair in zip(new, old, strict=True))
     return carried, tuple(tf.where(running, result, extent.filler) for result in results)
 
 
 def _added(first: Tensors, second: Tensors) -> Tensors:
-    """Sums by position; the longer one's tail is kept as it is."""
+    """Add by position. The longer one's tail is kept as it is."""
     sums = tuple(a + b for a, b in zip(first, second, strict=False))
     return sums + first[len(sums) :] + second[len(sums) :]
 
@@ -150,7 +140,7 @@ def _iterate(
     *,
     descending: bool,
 ) -> tuple[Tensors, Tensors]:
-    """What `step` carries in the end, and its results stacked to the length of `x`."""
+    """Return what `step` carries in the end, and its results stacked to the length of `x`."""
     capacity = size(x, 0)
     if tf.executing_eagerly():
         return _iterate_eagerly(step, carried, capacity, int(steps), descending)

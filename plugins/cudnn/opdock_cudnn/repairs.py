@@ -1,4 +1,4 @@
-"""What old cuDNN graphs need mended besides their nodes."""
+"""What `port` fixes in an old cuDNN graph besides its nodes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ _SAVEABLES = "saveable_objects"
 
 
 def drop_stale_saveables(meta_graph: Any) -> Iterator[str]:
-    """tf.contrib exported each buffer's saveable by its name, although it is no node.
+    """Drop the saveables that tf.contrib listed in a collection, although they are no nodes.
 
     Nothing is lost: the saver that is in the graph already has the nodes that convert the buffer.
     """

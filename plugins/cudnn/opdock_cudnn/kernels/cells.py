@@ -6,10 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 from tensorflow import Tensor
 
-from opdock.recurrent import Tensors
-
-# In float64 tf.tanh has a custom gradient, which a ported graph could not find.
-Tanh = tf.raw_ops.Tanh
+from opdock.recurrent import Tensors, tanh
 
 
 class _Arranged(NamedTuple):
@@ -52,7 +49,7 @@ class Plain(_Summed):
     def step(self, arranged: Tensors, x: Tensor, state: Tensors) -> Tensors:
         z = self._z(arranged, x, state[0])
         # A select keeps NaN, which relu need not do under XLA.
-        return (tf.where(z < 0, tf.zeros_like(z), z) if self.relu else Tanh(x=z),)
+        return (tf.where(z < 0, tf.zeros_like(z), z) if self.relu else tanh(z),)
 
     def step_back(
         self, arranged: Tensors, x: Tensor, state: Tensors, values: Tensors, grads: Tensors
@@ -79,7 +76,7 @@ class Gru:
         u_r, u_z, u_n = tf.split(tf.matmul(w, x) + w_bias, 3)
         v_r, v_z, v_n = tf.split(tf.matmul(recurrent, h) + r_bias, 3)
         r, z = tf.sigmoid(u_r + v_r), tf.sigmoid(u_z + v_z)
-        n = Tanh(x=u_n + r * v_n)
+        n = tanh(u_n + r * v_n)
         return n + z * (h - n), r, z, n, v_n
 
     def step_back(
@@ -105,16 +102,16 @@ class Lstm(_Summed):
     def step(self, arranged: Tensors, x: Tensor, state: Tensors) -> Tensors:
         h, c = state
         z_i, z_f, z_g, z_o = tf.split(self._z(arranged, x, h), 4)
-        i, f, g, o = tf.sigmoid(z_i), tf.sigmoid(z_f), Tanh(x=z_g), tf.sigmoid(z_o)
+        i, f, g, o = tf.sigmoid(z_i), tf.sigmoid(z_f), tanh(z_g), tf.sigmoid(z_o)
         c = f * c + i * g
-        h = o * Tanh(x=c)
+        h = o * tanh(c)
         return tf.matmul(_Arranged(*arranged).q, h) if self.projects else h, c, i, f, g, o
 
     def step_back(
         self, arranged: Tensors, x: Tensor, state: Tensors, values: Tensors, grads: Tensors
     ) -> tuple[Tensors, Tensors]:
         (h_prev, c_prev), (dh, dc), (_, c, i, f, g, o) = state, grads, values
-        squashed = Tanh(x=c)
+        squashed = tanh(c)
         projection_terms = (dh, o * squashed) if self.projects else ()
         dh = tf.matmul(_Arranged(*arranged).q_transposed, dh) if self.projects else dh
         dc += dh * o * (1 - squashed * squashed)

@@ -6,10 +6,7 @@ from typing import Literal, NamedTuple
 import tensorflow as tf
 from tensorflow import Tensor
 
-from opdock.recurrent import Tensors
-
-# In float64 tf.tanh has a custom gradient, which a ported graph could not find.
-Tanh = tf.raw_ops.Tanh
+from opdock.recurrent import Tensors, tanh
 
 
 class Values(NamedTuple):
@@ -44,15 +41,15 @@ class BlockCell:
         wci, wcf, wco = peepholes
         blocks = tf.split(preactivations, 4, self.gate_axis)
         z = dict(zip(self.gate_order, blocks, strict=True))
-        i = tf.sigmoid(self._peeping(z["i"], wci, cs_prev))
-        f = tf.sigmoid(self._peeping(z["f"] + self.forget_bias, wcf, cs_prev))
-        ci = Tanh(x=z["c"])
+        i = tf.sigmoid(self._with_peephole(z["i"], wci, cs_prev))
+        f = tf.sigmoid(self._with_peephole(z["f"] + self.forget_bias, wcf, cs_prev))
+        ci = tanh(z["c"])
         cs = i * ci + f * cs_prev
         if self.cell_clip > 0:
             # A select keeps NaN, which minimum and maximum need not do under XLA.
             cs = tf.where(tf.abs(cs) > self.cell_clip, tf.sign(cs) * self.cell_clip, cs)
-        o = tf.sigmoid(self._peeping(z["o"], wco, cs))
-        co = Tanh(x=cs)
+        o = tf.sigmoid(self._with_peephole(z["o"], wco, cs))
+        co = tanh(cs)
         return Values(o * co, cs, i, f, o, ci, co)
 
     def gate_gradients(
@@ -72,14 +69,14 @@ class BlockCell:
 
         dz = {"o": total("o", direct["h"] * co) * o * (1 - o)}
         d_cs = total("cs", total("co", direct["h"] * o) * (1 - co * co))
-        d_cs = self._peeping(d_cs, wco, dz["o"])
+        d_cs = self._with_peephole(d_cs, wco, dz["o"])
         if self.cell_clip > 0:
             clamped = tf.abs(i * ci + f * cs_prev) > self.cell_clip
             d_cs = tf.where(clamped, tf.zeros_like(d_cs), d_cs)
         dz["i"] = total("i", d_cs * ci) * i * (1 - i)
         dz["f"] = total("f", d_cs * cs_prev) * f * (1 - f)
         dz["c"] = total("ci", d_cs * i) * (1 - ci * ci)
-        d_cs_prev = self._peeping(self._peeping(d_cs * f, wci, dz["i"]), wcf, dz["f"])
+        d_cs_prev = self._with_peephole(self._with_peephole(d_cs * f, wci, dz["i"]), wcf, dz["f"])
         unsummed = (dz["i"] * cs_prev, dz["f"] * cs_prev, dz["o"] * cs) if self.use_peephole else ()
         return (
             tf.concat([dz[gate] for gate in self.gate_order], self.gate_axis),
@@ -115,8 +112,8 @@ class BlockCell:
         d_x = tf.matmul(dz, w[: _features(w)], transpose_b=True)
         return (d_w, tf.reduce_sum(dz, axis=0), *self.peephole_gradients(peepholes, terms[2:])), d_x
 
-    def _peeping(self, base: Tensor, peephole: Tensor, seen: Tensor) -> Tensor:
-        return base + peephole * seen if self.use_peephole else base
+    def _with_peephole(self, base: Tensor, peephole: Tensor, value: Tensor) -> Tensor:
+        return base + peephole * value if self.use_peephole else base
 
 
 def _features(w: Tensor) -> Tensor:

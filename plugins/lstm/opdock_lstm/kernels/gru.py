@@ -3,10 +3,7 @@
 import tensorflow as tf
 from tensorflow import Tensor
 
-from opdock.recurrent import Tensors, in_float32
-
-# In float64 tf.tanh has a custom gradient, which a ported graph could not find.
-Tanh = tf.raw_ops.Tanh
+from opdock.recurrent import Tensors, in_float32, tanh
 
 
 @in_float32
@@ -14,7 +11,7 @@ def gru_block_cell(
     *, x: Tensor, h_prev: Tensor, w_ru: Tensor, w_c: Tensor, b_ru: Tensor, b_c: Tensor
 ) -> Tensors:
     r, u = tf.split(tf.sigmoid(tf.concat([x, h_prev], axis=1) @ w_ru + b_ru), 2, axis=1)
-    c = Tanh(x=tf.concat([x, r * h_prev], axis=1) @ w_c + b_c)
+    c = tanh(tf.concat([x, r * h_prev], axis=1) @ w_c + b_c)
     return r, u, c, c + u * (h_prev - c)
 
 
