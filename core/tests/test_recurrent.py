@@ -236,6 +236,31 @@ def test_second_order_raises_and_without_xla_is_right(source):
         np.testing.assert_allclose(second_order(scanned, source), second_order(unrolled, source))
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, tf.function], ids=["eager", "traced"])
+def test_forward_mode(wrap):
+    def tangents(forward, *tensors):
+        with tf.autodiff.ForwardAccumulator(list(tensors), list(map(tf.cos, tensors))) as along:
+            outputs = forward(*tensors)
+        return along.jvp(outputs)
+
+    with pytest.raises(LookupError, match="forward-mode gradients only where"):
+        traced(functools.partial(tangents, scanned))(*inputs())
+    got = wrap(functools.partial(tangents, scanned))(*inputs())
+    for ours, theirs in zip(got, tangents(unrolled, *inputs()), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-12)
+
+
+def test_checking_numerics_passes_a_healthy_call():
+    tf.debugging.enable_check_numerics()
+    try:
+        eager = with_gradients(scanned, lengths=17)(*inputs(17))
+        in_graph = tf.function(scanned)(*inputs(), tf.constant(LENGTHS))
+    finally:
+        tf.debugging.disable_check_numerics()
+    assert_right(eager, 17, lengths=17)
+    np.testing.assert_allclose(in_graph[0], unrolled(*inputs())[0], atol=1e-12)
+
+
 def test_without_xla_the_graph_is_plain_and_trains():
     with opdock.without_xla():
         function = traced(scanned).get_concrete_function()

@@ -17,8 +17,8 @@ from opdock.recurrent._tensors import Gradients, Inputs, Scanned, of_rank, size,
 S = TypeVar("S")
 
 _FIRST_ORDER_ONLY = (
-    "opdock.recurrent has no second-order gradients, and no forward mode through a function that "
-    "was traced before. Both work for a call made or traced inside opdock.without_xla()"
+    "opdock.recurrent has no second-order gradients outside opdock.without_xla(). For forward "
+    "mode, open the ForwardAccumulator inside the tf.function that makes the call"
 )
 
 

@@ -11,6 +11,8 @@ from opdock.recurrent._cell import Cell
 from opdock.recurrent._lengths import Extent, extent_of, nan_in_bad_rows
 from opdock.recurrent._plain import scan_plainly
 from opdock.recurrent._tensors import Gradients, Inputs, Scanned, of_rank, size, transpose_steps
+from opdock.recurrent._unrolling import unrolling
+from opdock.runtime import _tf_private
 
 
 @unconverted
@@ -38,7 +40,15 @@ def scan(
     The gradient cannot be differentiated in turn: trying raises `LookupError`.
     """
     inputs = _converted(weights, x, state)
-    # Neither a process without opdock nor forward mode can use the hand-written gradient.
+    if _tf_private.has_tangents(tf.nest.flatten(inputs)):
+        # Forward mode goes through neither the hand-written gradient nor a graph's loop.
+        if inputs.x.shape[0] is None:
+            raise LookupError(
+                "opdock.recurrent has forward-mode gradients only where the number of steps is "
+                "known: make the call eagerly, or give x a static length"
+            )
+        with unrolling(inputs.x.shape[0] or 1):
+            return scan_plainly(cell, inputs, lengths, reverse, outputs)
     if not xla_allowed():
         return scan_plainly(cell, inputs, lengths, reverse, outputs)
 
