@@ -9,8 +9,10 @@ import click
 from opdock.contracts.judging import Check
 from opdock.contracts.kernel import Kernel
 from opdock.output.tables import aligned
+from opdock.registry import stock
 from opdock.registry.describe import describe, describe_kernel
-from opdock.registry.registry import TENSORFLOW, Registry, default_registry
+from opdock.registry.loading import TENSORFLOW
+from opdock.registry.registry import Registry, default_registry
 from opdock.registry.selection import Explanation
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -33,9 +35,7 @@ def list_ops(plugin: str | None, everything: bool, as_json: bool) -> None:
     ]
     rows.sort(key=lambda row: row["plugin"])
     if everything and plugin is None:
-        from opdock.runtime.opdefs import op_names
-
-        rest = sorted(set(op_names()) - {row["name"] for row in rows})
+        rest = sorted(set(stock.op_names()) - {row["name"] for row in rows})
         rows += [{"name": name, "plugin": TENSORFLOW.name, "summary": ""} for name in rest]
     short = [{**row, "summary": row["summary"].partition(". ")[0].rstrip(".")} for row in rows]
     click.echo(json.dumps(rows, indent=2) if as_json else _table(short))

@@ -215,6 +215,11 @@ def registry_of(builder: Op) -> "Registry | None":
     return builder._registry
 
 
+def bind_to_registry(op: type[Op], registry: "Registry") -> type[Op]:
+    """A subclass of a builder class that takes its kernels from this registry."""
+    return type(op.__name__, (op,), {"_registry": registry, "__doc__": op.__doc__})
+
+
 def _restore(cls: type[OpT], settings: Settings) -> OpT:
     builder = object.__new__(cls)
     builder.__dict__["_settings"] = settings

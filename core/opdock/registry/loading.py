@@ -54,6 +54,10 @@ class Plugin:
         return list(items)
 
 
+TENSORFLOW = Plugin("tensorflow")
+"""The owner of the ops that no plugin declares, and of their native kernels."""
+
+
 def installed_plugins() -> list[str]:
     """The names of the installed plugins, less those in `OPDOCK_DISABLE_PLUGINS`."""
     disabled = {name.strip() for name in os.environ.get(DISABLE_VARIABLE, "").split(",")}
@@ -75,6 +79,18 @@ def load_plugins(sources: Iterable[object]) -> list[Plugin]:
         _register(plugin, source)
         plugins.append(plugin)
     return plugins
+
+
+def in_call_order(plugins: Iterable[Plugin], hook: str) -> list[Plugin]:
+    """The plugins that have this hook: those with `tryfirst`, the ordinary ones, then `trylast`."""
+
+    def position(plugin: Plugin) -> int:
+        implementation = plugin.hooks[hook]
+        if implementation.tryfirst:
+            return -1
+        return 1 if implementation.trylast else 0
+
+    return sorted((plugin for plugin in plugins if hook in plugin.hooks), key=position)
 
 
 def _load_installed(name: str, entry_points: list[metadata.EntryPoint]) -> Iterator[Plugin]:
@@ -104,10 +120,16 @@ def _register(plugin: Plugin, source: object) -> None:
         return
     found = {c.name: c.get_hookimpls()[0] for c in manager.get_hookcallers(source) or ()}
     for name, implementation in found.items():
-        if name in HOOK_NAMES:
+        if name not in HOOK_NAMES:
+            if not implementation.optionalhook:
+                plugin.errors.append(f"{name} is not a hook{did_you_mean(name, HOOK_NAMES)}")
+        elif implementation.wrapper or implementation.hookwrapper:
+            plugin.errors.append(
+                f"{name} is a wrapper, but each plugin's hook is called alone; "
+                "to wrap another plugin's kernel, look it up in the registry"
+            )
+        else:
             plugin.hooks[name] = implementation
-        elif not implementation.optionalhook:
-            plugin.errors.append(f"{name} is not a hook{did_you_mean(name, HOOK_NAMES)}")
     plugin.errors += [
         f"{name} lacks the decorator @opdock.hookimpl"
         for name in HOOK_NAMES

@@ -3,10 +3,11 @@
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from opdock.contracts.defects import Defect
 from opdock.contracts.expected import ExpectedFailure
 from opdock.contracts.judging import OpSpec
 from opdock.contracts.kernel import BUILT_IN_BACKENDS, Backend, Kernel
@@ -14,7 +15,7 @@ from opdock.contracts.models import WrongGradient
 from opdock.declaration.autograph import unconverted
 from opdock.declaration.dtypes import dtype_name
 from opdock.declaration.invocation import Invocation
-from opdock.declaration.op import Op, settings_of
+from opdock.declaration.op import Op, bind_to_registry, settings_of
 from opdock.errors import (
     NoKernelError,
     OpdockError,
@@ -23,13 +24,17 @@ from opdock.errors import (
     UnknownOpError,
     did_you_mean,
 )
-from opdock.registry.loading import Plugin, installed_plugins, load_plugins
+from opdock.registry import stock
+from opdock.registry.loading import (
+    TENSORFLOW,
+    Plugin,
+    in_call_order,
+    installed_plugins,
+    load_plugins,
+)
 from opdock.registry.selection import Explanation, Mode, Request, select
 
 T = TypeVar("T")
-
-TENSORFLOW = Plugin("tensorflow")
-"""Stands as the plugin of the ops that only TensorFlow declares."""
 
 
 class Registry:
@@ -105,22 +110,17 @@ class Registry:
         """The checks that each plugin expects to fail: by its kernels' defects, or by its hook."""
         derived = [
             (self.owner(kernel), failure)
-            for kernel in self.kernels()
-            for defect in kernel.declared_defects
-            for failure in defect.expected_failures(
-                self.declaration(kernel.op_name).op, kernel.name
-            )
+            for kernel, op, defect in self._defects()
+            for failure in defect.expected_failures(op, kernel.name)
         ]
         return derived + self.collect("opdock_expected_failures", ExpectedFailure)
 
     def wrong_gradients(self) -> list[WrongGradient]:
         """The wrong gradients that a saved training graph may hold."""
         derived = [
-            defect.wrong_gradient(self.declaration(kernel.op_name).op)
-            for kernel in self.kernels()
-            if kernel.is_native
-            for defect in kernel.declared_defects
-            if defect.backward
+            defect.wrong_gradient(op)
+            for kernel, op, defect in self._defects()
+            if kernel.is_native and defect.backward
         ]
         declared = self.collect("opdock_wrong_gradients", WrongGradient)
         return derived + [wrong for _, wrong in declared]
@@ -151,10 +151,12 @@ class Registry:
 
     def collect(self, hook: str, kind: type[T]) -> list[tuple[Plugin, T]]:
         """All that a hook returns, each item with its plugin. The hook runs once."""
-        return self._once(
-            ("hook", hook),
-            lambda: [(p, item) for p in self._plugins for item in p.collect(hook, kind)],
-        )
+
+        def results() -> list[tuple[Plugin, T]]:
+            plugins = in_call_order(self._plugins, hook)
+            return [(plugin, item) for plugin in plugins for item in plugin.collect(hook, kind)]
+
+        return self._once(("hook", hook), results)
 
     def resolve(self, op: str, backend: str = "cpu", dtype: Any = None, **call: Any) -> Kernel:
         """The winner of `explain`. Raises `NoKernelError`, or `PluginError` for a tie."""
@@ -177,7 +179,7 @@ class Registry:
         """
         schema = self.op(op).schema
         names = [known.name for known in self.backends()]
-        if backend not in names and not _is_device_type(backend):
+        if backend not in names and not stock.has_device(backend.upper()):
             raise NoKernelError(
                 f"{op}: there is no backend {backend!r}{did_you_mean(backend, names)} "
                 f"(backends: {', '.join(names)})"
@@ -194,7 +196,13 @@ class Registry:
         )
         return select(request, self._kernels_of(op))
 
+    def _defects(self) -> Iterator[tuple[Kernel, type[Op], Defect]]:
+        for kernel in self.kernels():
+            for defect in kernel.declared_defects:
+                yield kernel, self.declaration(kernel.op_name).op, defect
+
     def _once(self, key: object, make: Callable[[], T]) -> T:
+        """What `make` gives, computed on the first call with this key."""
         if key not in self._memo:
             with self._lock:
                 # A hook may look up other plugins' kernels, but what it sees still lacks its own.
@@ -206,9 +214,7 @@ class Registry:
         return made
 
     def _bound(self, op: type[Op]) -> type[Op]:
-        if self is _default:
-            return op
-        return type(op.__name__, (op,), {"_registry": self, "__doc__": op.__doc__})
+        return op if self is _default else bind_to_registry(op, self)
 
     def _declarations(self) -> dict[str, list[tuple[Plugin, OpSpec]]]:
         def index() -> dict[str, list[tuple[Plugin, OpSpec]]]:
@@ -219,18 +225,17 @@ class Registry:
                 elif not isinstance(spec.op, str):
                     plugin.report(f"OpSpec got {spec.op!r}, expected a name or an Op with a `call`")
             for name, owners in declared.items():
-                for plugin, _ in owners if len(owners) > 1 else ():
-                    plugin.report(_declared_twice(name, owners))
+                if len(owners) > 1:
+                    for plugin, _ in owners:
+                        plugin.report(_declared_twice(name, owners))
             return declared
 
         return self._once("declarations", index)
 
     def _undeclared(self, name: str) -> OpSpec:
-        from opdock.runtime import opdefs
-
-        if op := opdefs.builder_class(name):
+        if op := stock.builder_class(name):
             return OpSpec(op)
-        hint = did_you_mean(name, self._declarations()) or did_you_mean(name, opdefs.op_names())
+        hint = did_you_mean(name, self._declarations()) or did_you_mean(name, stock.op_names())
         broken = "".join(
             f"\nplugin {p.name} is broken: {e}" for p in self._plugins for e in p.errors
         )
@@ -240,9 +245,7 @@ class Registry:
         def table() -> dict[Kernel, Plugin]:
             kernels = dict(self._registered().get(op, {}))
             if self.owner(op) is TENSORFLOW:
-                from opdock.runtime import native
-
-                kernels[native.kernel(op, self.backends())] = TENSORFLOW
+                kernels[stock.native_kernel(op, self.backends())] = TENSORFLOW
             return kernels
 
         return self._once(("kernels", op), table)
@@ -258,7 +261,7 @@ class Registry:
                     plugin.report(f"kernel {kernel.name!r} is refused: {error}")
                 else:
                     table = tables.setdefault(kernel.op_name, {})
-                    _report_namesakes(kernel, plugin, table)
+                    _report_name_clashes(kernel, plugin, table)
                     table[kernel] = plugin
             return tables
 
@@ -266,6 +269,7 @@ class Registry:
 
 
 def _check_kernel(kernel: Kernel, op: type[Op], backends: list[str]) -> None:
+    """Raise `PluginError` unless the kernel's backends, dtypes and signature fit the op."""
     schema = op.schema
     for what, given, known in (
         ("backends", kernel.backends, backends),
@@ -282,8 +286,8 @@ def _check_kernel(kernel: Kernel, op: type[Op], backends: list[str]) -> None:
         ) from None
 
 
-def _report_namesakes(kernel: Kernel, plugin: Plugin, others: Mapping[Kernel, Plugin]) -> None:
-    """Priorities still choose between them, but `using` and reports cannot tell them apart."""
+def _report_name_clashes(kernel: Kernel, plugin: Plugin, others: Mapping[Kernel, Plugin]) -> None:
+    """Report a kernel whose name another has: `using` and reports could not tell them apart."""
     for other, owner in others.items():
         dtypes_meet = not kernel.dtypes or not other.dtypes or {*kernel.dtypes} & {*other.dtypes}
         if kernel.name == other.name and dtypes_meet and {*kernel.backends} & {*other.backends}:
@@ -295,12 +299,6 @@ def _report_namesakes(kernel: Kernel, plugin: Plugin, others: Mapping[Kernel, Pl
 
 def _declared_twice(name: str, owners: list[tuple[Plugin, OpSpec]]) -> str:
     return f"{name} is declared by the plugins {' and '.join(p.name for p, _ in owners)}"
-
-
-def _is_device_type(backend: str) -> bool:
-    import tensorflow as tf
-
-    return bool(tf.config.list_physical_devices(backend.upper()))
 
 
 _default: Registry | None = None

@@ -8,7 +8,7 @@ from opdock.contracts.kernel import BUILT_IN_BACKENDS, Kernel
 from opdock.declaration.invocation import Invocation
 from opdock.errors import NoKernelError, PluginError
 from opdock.registry import stock
-from opdock.registry.loading import Plugin
+from opdock.registry.loading import TENSORFLOW, Plugin
 
 Mode: TypeAlias = Literal["eager", "traced", "any"]
 """How a call runs. With "any", the default is a kernel that serves both ways."""
@@ -83,7 +83,7 @@ class Explanation:
 
 def select(request: Request, kernels: Mapping[Kernel, Plugin]) -> Explanation:
     """Rule out the kernels that cannot serve the request, and rank the rest."""
-    lost = {kernel: _objection(kernel, request) for kernel in kernels}
+    lost = {kernel: _objection(kernel, plugin, request) for kernel, plugin in kernels.items()}
     eligible = [kernel for kernel in kernels if lost[kernel] is None]
     if request.xla and any(kernel.xla for kernel in eligible):
         lost.update({k: "it does not compile under XLA" for k in eligible if not k.xla})
@@ -98,13 +98,15 @@ def select(request: Request, kernels: Mapping[Kernel, Plugin]) -> Explanation:
     return Explanation(request, tuple(candidates))
 
 
-def _objection(kernel: Kernel, request: Request) -> str | None:
+def _objection(kernel: Kernel, plugin: Plugin, request: Request) -> str | None:
     """Why the kernel cannot be chosen, or None if it can."""
     if request.name not in (None, kernel.name):
         return f"{request.name!r} was asked for"
     if _is_vendors_kernel(kernel, request):
         return None
     reason = _why_it_cannot_run(kernel, request)
+    if not reason and kernel.is_native and plugin is not TENSORFLOW:
+        reason = _why_tensorflow_lacks_it(kernel, request)
     if not reason and request.name is None:
         reason = _why_it_is_no_default(kernel, request)
     # Last, since finding out may load a library.
@@ -121,6 +123,20 @@ def _why_it_cannot_run(kernel: Kernel, request: Request) -> str | None:
     if kernel.eager_only and request.mode == "traced":
         return "it cannot be traced"
     return None
+
+
+def _why_tensorflow_lacks_it(kernel: Kernel, request: Request) -> str | None:
+    """Look a native kernel up in TensorFlow's table, whose dtypes differ between devices."""
+    # The table lacks XLA's kernels, which are all that a TPU has.
+    if request.backend not in ("cpu", "gpu") or (request.xla and kernel.xla):
+        return None
+    device_type, types = request.backend.upper(), _types(request)
+    if stock.has_kernel(request.op, device_type, types):
+        return None
+    if not stock.has_kernel(request.op, device_type, {}):
+        return None  # This build has no kernels for that device, so the plugin knows better.
+    listed = " and ".join(f"{name} = {dtype}" for name, dtype in types.items())
+    return f"TensorFlow has no {device_type} kernel for {listed}"
 
 
 def _why_it_is_no_default(kernel: Kernel, request: Request) -> str | None:

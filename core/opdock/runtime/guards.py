@@ -118,9 +118,11 @@ class TracedInvocation(Invocation):
             bounds.check(label, known)
             return
         values = tf.cast(operand.tensor, tf.int64)
-        low, high = tf.reduce_min(values), tf.reduce_max(values)
+        # A GPU has no Min for int64. The least value is only shown, so it may be rounded.
+        low = tf.cast(tf.reduce_min(tf.cast(values, tf.float64)), tf.int64)
+        high = tf.reduce_max(values)
         self.require(
-            (low >= bounds.low) & (high <= bounds.high),
+            (values >= bounds.low) & (values <= bounds.high),
             f"{label} has values from {{}} to {{}}, expected {{}} to {{}}{bounds.meaning}",
             *(low, high, bounds.low, bounds.high),
         )
@@ -140,7 +142,7 @@ class TracedInvocation(Invocation):
         if key not in self._axes:
             vector = self._shape_vector(operand)
             if operand.shape is None:  # The rank may be too low, and its own assertion says so.
-                vector = tf.pad(vector, [[0, axis + 1]])
+                vector = tf.concat([vector, tf.constant([0] * (axis + 1), tf.int64)], 0)
             self._axes[key] = vector[axis]
         return self._axes[key]
 

@@ -1,15 +1,13 @@
-"""TensorFlow's own kernels: where it has them, and how to call them."""
+"""How to call TensorFlow's own ops by the names in their OpDefs."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from opdock.contracts.kernel import Backend, Kernel
 from opdock.declaration.naming import free_name
 from opdock.runtime import _tf_private
-from opdock.runtime.tf_kernels import KernelTable
 
 _ENCODERS: dict[str, Callable[[Any], Any]] = {
     "shape": tf.TensorShape,
@@ -17,19 +15,6 @@ _ENCODERS: dict[str, Callable[[Any], Any]] = {
     "tensor": _tf_private.TensorProto.FromString,
     "list(tensor)": lambda protos: [_tf_private.TensorProto.FromString(p) for p in protos],
 }
-
-
-def kernel(op: str, backends: Sequence[Backend]) -> Kernel:
-    """The native kernel of an op that no plugin declares."""
-    table = KernelTable(op)
-    served = [
-        backend
-        for backend in backends
-        if any(table.registrations(op, kind, bridged=True) for kind in backend.device_types)
-    ]
-    # Ops with no kernel at all are rewritten or compiled away, so TensorFlow must judge them.
-    names = tuple(backend.name for backend in served or backends)
-    return Kernel.native(op, backends=names, xla=True)
 
 
 def wrapper(op: str) -> Callable[..., Any]:

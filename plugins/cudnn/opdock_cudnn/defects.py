@@ -1,16 +1,16 @@
 """What TensorFlow's GPU kernels get wrong. For these calls the portable kernel is the default.
 
-All are read from the sources of TensorFlow and XLA; docs/cudnn.md says how sure each one is.
+None has been seen on a real GPU. docs/cudnn.md says how sure each one is.
 """
 
 import functools
 
 import tensorflow as tf
 
-from opdock import Defect, Invocation
+from opdock import Defect, ExpectedFailure, Invocation
 from opdock_cudnn.geometry import MASK_SEED_DIGITS
 
-_read_in_source = functools.partial(Defect, backends=["gpu"], evidence="read")
+_read_in_source = functools.partial(Defect, backends=["gpu"], checks=["*"], evidence="read")
 
 
 def _is_training(call: Invocation) -> bool:
@@ -50,11 +50,25 @@ OF_V1_AND_V2 = [
 ]
 
 OF_CONVERSIONS = [
-    _read_in_source("it gives each bias the size of its matrix, and has no gradient", kind="error")
+    Defect(
+        "TensorFlow registers no gradient for this op",
+        kind="gradient",
+        backends=["gpu"],
+        checks=["gradients*"],
+        strict=False,  # `opdock.install` supplies one.
+    ),
+    _read_in_source("it gives each bias the size of its matrix", kind="error"),
 ]
 
 OF_PARAMS_SIZE = [
-    _read_in_source("it has no kernel for S = int64", kind="error", attrs={"S": "int64"}),
+    Defect(
+        "it has no kernel for S = int64",
+        kind="error",
+        backends=["gpu"],
+        attrs={"S": "int64"},
+        checks=["*"],
+        strict=False,  # Not every check draws that S.
+    ),
     *_OF_A_MODEL,
 ]
 
@@ -77,5 +91,33 @@ OF_BACKPROP_V3 = [
     *OF_V3,
     _read_in_source(
         "it cannot read the portable kernel's reserve_space", when=_has_portable_reserve_space
+    ),
+]
+
+# These are no reason to avoid cuDNN, but the kit expects more of a kernel.
+EXPECTED_FAILURES = [
+    *(
+        ExpectedFailure(
+            op,
+            "native",
+            check,
+            "TensorFlow has no gradient for a call with is_training=False.",
+            backend="gpu",
+            message="is_training",
+            attrs={"is_training": False},
+            strict=False,  # Not every check draws such a call.
+        )
+        for op in ("CudnnRNN", "CudnnRNNV?")
+        for check in ("gradients*", "modes.*", "placement.*")
+    ),
+    ExpectedFailure(
+        "CudnnRNNBackprop*",
+        "native",
+        "state.inputs",
+        "cuDNN's backward pass writes to reserve_space.",
+        backend="gpu",
+        message="reserve_space",
+        strict=False,
+        evidence="read",
     ),
 ]

@@ -7,6 +7,7 @@ from opdock import (
     PORTABLE_PRIORITY,
     Check,
     Defect,
+    ExpectedFailure,
     Kernel,
     ModelFormat,
     Op,
@@ -84,6 +85,13 @@ def opdock_checks() -> list[Check]:
         Check("gradients.dropout", checks.gradient, ops=forward),
         Check("values.dropout_masks", checks.backprop, ops=backprop),
     ]
+
+
+@hookimpl
+def opdock_expected_failures() -> list[ExpectedFailure]:
+    from opdock_cudnn import defects  # Deferred: this import loads TensorFlow.
+
+    return defects.EXPECTED_FAILURES
 
 
 @hookimpl

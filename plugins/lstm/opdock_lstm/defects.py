@@ -55,12 +55,20 @@ _UNINITIALISED = Defect(
     when=_has_empty_batch,
     checks=["shapes.empty"],
 )
+_PEEPHOLES_TWICE = Defect(
+    "it adds the peephole terms to cs_prev_grad twice",
+    backends=["gpu"],
+    attrs={"use_peephole": True},
+    checks=["values*", "modes.*", "placement.*"],
+    evidence="read",
+)
 
 OF_NATIVE: Mapping[str, Sequence[Defect]] = {
     "LSTMBlockCell": [_NO_GRADIENT, _clamp_ignored("LSTMBlockCellGrad"), _EMPTY_BATCH_REFUSED],
     "BlockLSTM": [_GATES_DROPPED, _clamp_ignored("BlockLSTMGrad", _STATE_GRADIENTS)],
     "BlockLSTMV2": [_WRONG_ORDER, _GATES_DROPPED, _clamp_ignored("BlockLSTMGradV2")],
-    "BlockLSTMGrad": [_UNINITIALISED],
-    "BlockLSTMGradV2": [_UNINITIALISED],
+    "LSTMBlockCellGrad": [_PEEPHOLES_TWICE],
+    "BlockLSTMGrad": [_UNINITIALISED, _PEEPHOLES_TWICE],
+    "BlockLSTMGradV2": [_UNINITIALISED, _PEEPHOLES_TWICE],
     "GRUBlockCell": [_NO_GRADIENT],
 }

@@ -3,13 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from opdock import Defect
+import numpy as np
+
+from opdock import Defect, Invocation
 from opdock_optimizers import checks
 
 
 def _seen_on_a_cpu(defect: Defect) -> list[Defect]:
     """The defect, and the same one in the GPU kernel, whose source has the same formula."""
     return [replace(defect, backends=["cpu"]), replace(defect, backends=["gpu"], evidence="read")]
+
+
+def _may_repeat_an_index(call: Invocation) -> bool:
+    indices = call.known_value("indices")
+    return indices is None or len(np.unique(indices)) < len(indices)
 
 
 _ZERO_OVER_ZERO = "a weight whose accum and linear are 0 becomes NaN when l2 is 0"
@@ -31,6 +38,13 @@ _NO_COMPLEX_XLA = _seen_on_a_cpu(
     )
 )
 _RACE = Defect("threads race on repeated indices")
+_GPU_RACE = Defect(
+    "its threads update repeated indices at the same time, and lose all updates but one",
+    backends=["gpu"],
+    when=_may_repeat_an_index,
+    checks=["values*", "state*", "modes.*", "placement.*"],
+    evidence="read",
+)
 
 _BY_OP: Mapping[str, Sequence[Defect]] = {
     "ResourceApplyFtrl": [_DENSE_FTRL],
@@ -44,5 +58,8 @@ _BY_OP: Mapping[str, Sequence[Defect]] = {
 }
 
 
-def of_native(op: str) -> list[Defect]:
-    return [_HALF_PRECISION, *_BY_OP.get(op, ())]
+def of_native(op: str, backends: Sequence[str]) -> list[Defect]:
+    defects = [_HALF_PRECISION, *_BY_OP.get(op, ())]
+    if op.startswith("ResourceSparse") and "gpu" in backends:
+        defects.append(_GPU_RACE)
+    return defects

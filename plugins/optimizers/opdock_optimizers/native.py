@@ -14,10 +14,15 @@ def kernels(ops: Iterable[type[Op]]) -> list[Kernel]:
 
 def _kernel(op: type[Op], table: KernelTable) -> Kernel:
     name = op.schema.name
+    backends = ("cpu", "gpu") if table.has_kernel(name, "GPU") else ("cpu",)
+
+    def is_on_some_device(dtype: str) -> bool:
+        return any(table.has_kernel(name, device, {"T": dtype}) for device in ("CPU", "GPU"))
+
     return Kernel.native(
         name,
-        backends=("cpu", "gpu") if table.has_kernel(name, "GPU") else ("cpu",),
-        dtypes=tuple(t for t in op.schema.dtypes if table.has_kernel(name, "CPU", {"T": t})),
+        backends=backends,
+        dtypes=tuple(filter(is_on_some_device, op.schema.dtypes)),
         xla="Sparse" not in name and name != "ResourceApplyAdamWithAmsgrad",
-        defects=defects.of_native(name),
+        defects=defects.of_native(name, backends),
     )

@@ -50,7 +50,7 @@ def adagrad(
 ) -> Values:
     if update_slots:
         accum = accum + grad * grad
-    var = var - lr * grad / (tf.sqrt(accum) + epsilon)
+    var = var - lr * grad / (_sqrt(accum) + epsilon)
     return {"var": var, "accum": accum} if update_slots else {"var": var}
 
 
@@ -58,7 +58,7 @@ def proximal_adagrad(
     *, var: Tensor, accum: Tensor, lr: Tensor, l1: Tensor, l2: Tensor, grad: Tensor
 ) -> Values:
     accum = accum + grad * grad
-    return {"var": _proximal_step(var, grad, lr / tf.sqrt(accum), l1, l2), "accum": accum}
+    return {"var": _proximal_step(var, grad, lr / _sqrt(accum), l1, l2), "accum": accum}
 
 
 def adagrad_da(
@@ -76,7 +76,7 @@ def adagrad_da(
     squares = gradient_squared_accumulator + grad * grad
     shrunk = _shrink(total, global_step * tf.maximum(l1, 0))
     return {
-        "var": -lr * shrunk / (l2 * global_step * lr + tf.sqrt(squares)),
+        "var": -lr * shrunk / (l2 * global_step * lr + _sqrt(squares)),
         "gradient_accumulator": total,
         "gradient_squared_accumulator": squares,
     }
@@ -93,7 +93,7 @@ def adadelta(
     grad: Tensor,
 ) -> Values:
     accum = _average(accum, grad * grad, rho)
-    update = grad * tf.sqrt(accum_update + epsilon) / tf.sqrt(accum + epsilon)
+    update = grad * _sqrt(accum_update + epsilon) / _sqrt(accum + epsilon)
     accum_update = _average(accum_update, update * update, rho)
     return {"var": var - lr * update, "accum": accum, "accum_update": accum_update}
 
@@ -116,7 +116,7 @@ def rms_prop(
     if mg is not None:
         mg = centre["mg"] = _average(mg, grad, rho)
         variance = ms - mg * mg
-    mom = momentum * mom + lr * grad / tf.sqrt(variance + epsilon)
+    mom = momentum * mom + lr * grad / _sqrt(variance + epsilon)
     return {"var": var - mom, "ms": ms, "mom": mom, **centre}
 
 
@@ -142,9 +142,9 @@ def adam(
     if vhat is not None:
         # Not tf.maximum: in TensorFlow's kernel a NaN in v does not reach vhat.
         scale = peak["vhat"] = tf.where(vhat < v, v, vhat)
-    alpha = lr * tf.sqrt(1 - beta2_power) / (1 - beta1_power)
+    alpha = lr * _sqrt(1 - beta2_power) / (1 - beta1_power)
     direction = _average(m, grad, beta1) if use_nesterov else m
-    return {"var": var - alpha * direction / (tf.sqrt(scale) + epsilon), "m": m, "v": v, **peak}
+    return {"var": var - alpha * direction / (_sqrt(scale) + epsilon), "m": m, "v": v, **peak}
 
 
 def ada_max(
@@ -221,6 +221,14 @@ def ftrl(
     divisor = tf.where(is_zero, tf.ones_like(var), after + 2 * l2)
     var = tf.where(is_zero, tf.zeros_like(var), _shrink(-linear, l1) / divisor)
     return {"var": var, "accum": accum, "linear": linear}
+
+
+def _sqrt(value: Tensor) -> Tensor:
+    """The principal square root. A GPU has no kernel for that of a complex number."""
+    if not value.dtype.is_complex:
+        return tf.sqrt(value)
+    length, angle = tf.sqrt(tf.abs(value)), tf.math.angle(value) / 2
+    return tf.complex(length * tf.cos(angle), length * tf.sin(angle))
 
 
 def _average(mean: Tensor, sample: Tensor, decay: Tensor) -> Tensor:

@@ -173,8 +173,13 @@ def _read(step: Step, rows: Tensor) -> Values:
 
 def _write(step: Step, rows: Tensor, values: Values) -> list[tf.Operation]:
     return [
-        tf.raw_ops.ResourceScatterUpdate(
-            resource=step.variables[name], indices=rows, updates=tf.cast(value, step.dtype)
-        )
+        _scatter(step.variables[name], rows, tf.cast(value, step.dtype))
         for name, value in values.items()
     ]
+
+
+def _scatter(table: Tensor, rows: Tensor, updates: Tensor) -> tf.Operation:
+    if updates.dtype.is_complex:  # A GPU has only this form for complex numbers.
+        indices = tf.expand_dims(rows, 1)
+        return tf.raw_ops.ResourceScatterNdUpdate(ref=table, indices=indices, updates=updates)
+    return tf.raw_ops.ResourceScatterUpdate(resource=table, indices=rows, updates=updates)
