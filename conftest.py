@@ -1,6 +1,8 @@
 """Set-up shared by every test folder."""
 
 import os
+import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,6 +39,27 @@ def models():
     if not folder:
         pytest.skip("OPDOCK_TEST_MODELS is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def mock_device():
+    """Gives the environment in which a subprocess has mock devices of a type, such as GPU."""
+    compiler = shutil.which("c++")
+    if not compiler:
+        pytest.skip("the mock device needs a C++ compiler")
+    script = Path(__file__).parent / "core/tests/mock_device/build.py"
+    library = runpy.run_path(str(script))["build"](compiler)
+
+    def environment(device_type="GPU", count=1):
+        return {
+            **os.environ,
+            "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": str(library),
+            "CUDA_VISIBLE_DEVICES": "",  # The mock must not share its type with a real GPU.
+            "OPDOCK_MOCK_TYPE": device_type,
+            "OPDOCK_MOCK_COUNT": str(count),
+        }
+
+    return environment
 
 
 @pytest.fixture(scope="session")

@@ -109,7 +109,8 @@ def _obstacle(registry: Registry, kernel: Kernel, place: _Place, dtype: str) -> 
         return _no_reference(op)
     if place.device is None:
         return f"there is no {backend.device_types[0]} device here"
-    if backend.name in kernel.backends:
+    # A native kernel's dtypes differ between devices.
+    if backend.name in kernel.backends and not kernel.is_native:
         return None
     if registry.explain(op, backend.name, dtype, name=kernel.name).winner is kernel:
         return None

@@ -1,3 +1,4 @@
+import itertools
 import types
 
 import numpy as np
@@ -6,6 +7,7 @@ import tensorflow as tf
 
 import opdock
 from opdock import Kernel, NoKernelError, PlacementError, PluginError, Registry, ops
+from opdock.extend.tensorflow import KernelTable
 
 GRU = {
     name: np.full(shape, 0.5, np.float32)
@@ -136,6 +138,36 @@ def test_a_hook_without_its_decorator_is_reported():
     assert Registry(plugins=[forgetful]).plugin("acme").errors == [
         "opdock_kernels lacks the decorator @opdock.hookimpl"
     ]
+
+
+def test_tryfirst_and_trylast_order_a_hooks_results():
+    def adding(name, **order):
+        hook = opdock.hookimpl(lambda: [opdock.Backend(name, (name.upper(),))], **order)
+        return types.SimpleNamespace(__name__=name, opdock_backends=hook)
+
+    registry = Registry([adding("c", trylast=True), adding("b"), adding("a", tryfirst=True)])
+    assert [backend.name for backend in registry.backends()][-3:] == ["a", "b", "c"]
+
+
+def test_a_wrapper_hook_is_refused_with_advice():
+    def wrapper():
+        return (yield)
+
+    hook = opdock.hookimpl(wrapper, wrapper=True)
+    registry = Registry([types.SimpleNamespace(__name__="acme", opdock_kernels=hook)])
+    (error,) = registry.plugin("acme").errors
+    assert "opdock_kernels is a wrapper" in error and "look it up in the registry" in error
+
+
+def test_a_native_kernel_has_on_each_backend_the_dtypes_of_tensorflows_table():
+    table, registry = KernelTable(), opdock.default_registry()
+    if not table.has_kernel("ResourceApplyAdam", "GPU"):
+        pytest.skip("this TensorFlow has no GPU kernels")
+    for op in registry.ops("optimizers") + registry.ops("lstm"):
+        name = op.schema.name
+        for backend, dtype in itertools.product(["cpu", "gpu"], op.schema.dtypes):
+            offered = registry.explain(name, backend, dtype, name="native").winner is not None
+            assert offered == table.has_kernel(name, backend.upper(), {"T": dtype}), (name, dtype)
 
 
 def test_an_op_declared_twice_names_both_plugins():

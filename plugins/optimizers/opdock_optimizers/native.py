@@ -8,21 +8,23 @@ from opdock_optimizers import defects
 
 
 def kernels(ops: Iterable[type[Op]]) -> list[Kernel]:
-    table = KernelTable()
-    return [_kernel(op, table) for op in ops]
+    """Selection also asks the table, so a GPU is never given a dtype that only the CPU has."""
+    table, found = KernelTable(), []
+    for op in ops:
+        name, dtypes = op.schema.name, op.schema.dtypes
+        on_cpu = tuple(dtype for dtype in dtypes if table.has_kernel(name, "CPU", {"T": dtype}))
+        on_gpu = tuple(dtype for dtype in dtypes if table.has_kernel(name, "GPU", {"T": dtype}))
+        found.append(_kernel(name, ("cpu", "gpu") if on_gpu else ("cpu",), on_cpu))
+        if only_on_gpu := tuple(dtype for dtype in on_gpu if dtype not in on_cpu):
+            found.append(_kernel(name, ("gpu",), only_on_gpu))
+    return found
 
 
-def _kernel(op: type[Op], table: KernelTable) -> Kernel:
-    name = op.schema.name
-    backends = ("cpu", "gpu") if table.has_kernel(name, "GPU") else ("cpu",)
-
-    def is_on_some_device(dtype: str) -> bool:
-        return any(table.has_kernel(name, device, {"T": dtype}) for device in ("CPU", "GPU"))
-
+def _kernel(op: str, backends: tuple[str, ...], dtypes: tuple[str, ...]) -> Kernel:
     return Kernel.native(
-        name,
+        op,
         backends=backends,
-        dtypes=tuple(filter(is_on_some_device, op.schema.dtypes)),
-        xla="Sparse" not in name and name != "ResourceApplyAdamWithAmsgrad",
-        defects=defects.of_native(name, backends),
+        dtypes=dtypes,
+        xla="Sparse" not in op and op != "ResourceApplyAdamWithAmsgrad",
+        defects=defects.of_native(op, backends),
     )
