@@ -16,3 +16,9 @@ def registered_gradients() -> dict[str, Callable[..., Any] | None]:
     """By op name. None says that the op has no gradient."""
     registry = ops._gradient_registry
     return {op: registry.lookup(op) for op in registry.list()}
+
+
+def has_gradient(op: str) -> bool:
+    """Whether a gradient function is registered. An op that is marked as having none has None."""
+    registry = ops._gradient_registry
+    return op in registry.list() and registry.lookup(op) is not None

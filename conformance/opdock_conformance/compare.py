@@ -1,10 +1,12 @@
-"""Holds arrays against what is expected, and says which element is worst."""
+"""Compares arrays with the expected ones, and says which element is worst."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from opdock import Array, Tolerance
+from opdock.extend.testing import Mismatch, excess, mismatch_at, numbers, show
 from opdock_conformance.results import Worst
 
 Observation = dict[str, Array]
@@ -20,103 +22,117 @@ TOLERANCES = {
 }
 EXACT = Tolerance(0.0, 0.0)
 
+MAX_SLACK = 8.0
+"""Slack adds at most this many times the allowed error, and in 16 bits at most once."""
+MAX_OTHER_ELEMENTS = 200
+
 
 class Failure(AssertionError):
     """A kernel is wrong in one case."""
 
-    def __init__(self, message: str, worst: Worst | None = None) -> None:
+    def __init__(
+        self, message: str, worst: Worst | None = None, shape: tuple[int, ...] | None = None
+    ) -> None:
         super().__init__(message)
         self.worst = worst
+        self.shape = shape
+        """Of the output in which `worst` is, if one value is all that is wrong."""
+        self.others: Iterable[Failure] = ()
+        """What else is wrong in the case, which a narrow expected failure must not hide."""
+
+    def prefixed(self, text: str) -> "Failure":
+        """The same failure, with words on when it happened."""
+        failure = Failure(f"{text}, {self}", self.worst)
+        failure.others = (other.prefixed(text) for other in self.others)
+        return failure
 
 
-def is_inexact(dtype: object) -> bool:
-    return str(dtype) in TOLERANCES
+class KitError(Failure):
+    """The op's reference or samples are at fault, and not the kernel."""
 
 
-def epsilon(dtype: object) -> float:
-    import ml_dtypes  # Deferred: it takes a second, which every command would pay.
-
-    return float(ml_dtypes.finfo(np.dtype(str(dtype))).eps)  # type: ignore[no-untyped-call]
-
-
-def widen(array: Array) -> Array:
-    """A copy, in float64 or complex128 if it is inexact."""
-    if not is_inexact(array.dtype):
-        return array.copy()
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+def arg_name(label: str) -> str:
+    """The input or output that a label belongs to: `weights` for `weights[2]`."""
+    return label.partition("[")[0]
 
 
-def allowance(expected: Array, tolerance: Tolerance, typical: float | None = None) -> Array:
-    """An element that is small by cancellation is held to the size of its neighbours."""
-    size = np.abs(np.where(np.isfinite(expected), expected, 0))
-    if typical is None:
-        typical = root_mean_square(size)
-    return np.asarray(tolerance.atol + tolerance.rtol * np.maximum(size, typical))
-
-
-def root_mean_square(array: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(np.abs(array))))) if array.size else 0.0
+def allowance(expected: Array, tolerance: Tolerance) -> Array:
+    """The allowed errors. An element that is small by cancellation gets its neighbours' size."""
+    size = np.abs(np.ma.filled(expected, 0))
+    typical = numbers.root_mean_square(size)
+    return np.asarray(tolerance.atol + tolerance.rtol * np.fmax(size, typical))
 
 
 def compare_all(
-    got: Observation,
-    expected: Mapping[str, Array],
-    tolerance_of: Callable[[str], Tolerance],
-    slack: Callable[[str], Array] | None = None,
+    got: Observation, expected: Mapping[str, Array], tolerance_of: Callable[[str], Tolerance]
 ) -> None:
-    """`slack` is asked, only where needed, how far rounding the inputs moves each element."""
+    """Compare each expected array with the tolerance of its dtype."""
     for label, wanted in expected.items():
-        if label not in got:
-            raise Failure(f"{label} is missing; the kernel gave {', '.join(got) or 'nothing'}")
-        compare(label, got[label], wanted, tolerance_of(str(got[label].dtype)), slack)
+        array = result_of(got, label)
+        compare(label, array, wanted, tolerance_of(numbers.name_of(array.dtype)))
 
 
-def compare(
+def result_of(got: Observation, label: str) -> Array:
+    if label not in got:
+        raise Failure(f"{label} is missing; the kernel gave {', '.join(got) or 'nothing'}")
+    return got[label]
+
+
+def compare(label: str, got: Array, expected: Array, tolerance: Tolerance) -> None:
+    allowed = allowance(numbers.widen(expected), tolerance) if numbers.is_inexact(got.dtype) else 0
+    compare_within(label, got, expected, allowed)
+
+
+def compare_within(
     label: str,
     got: Array,
     expected: Array,
-    tolerance: Tolerance,
-    slack: Callable[[str], Array] | None = None,
-) -> None:
+    allowed: Array | float,
+    *,
+    signed_zeros: bool = False,
+    slack: Callable[[], Array] | None = None,
+) -> int:
+    """Raise `Failure` for the worst element, or give the number that passed only through slack.
+
+    `slack` is asked, only where it is needed, how far rounding the inputs moves each element.
+    """
+    check_shape(label, got, expected)
+    errors = excess(got, expected, allowed, signed_zeros)
+    wrong = int(np.count_nonzero(errors))
+    if wrong and slack and numbers.is_inexact(got.dtype):
+        cap = 1.0 if numbers.is_low_precision(got.dtype) else MAX_SLACK
+        allowed = allowed + np.minimum(slack(), cap * allowed)
+        errors = excess(got, expected, allowed, signed_zeros)
+    if not errors.any():
+        return wrong
+    failures = _failures(label, got, expected, allowed, errors)
+    worst = next(failures)
+    worst.others = itertools.islice(failures, MAX_OTHER_ELEMENTS)
+    raise worst
+
+
+def check_shape(label: str, got: Array, expected: Array) -> None:
     if got.shape != expected.shape:
         raise Failure(f"{label} has shape {got.shape}, expected {expected.shape}")
-    defined = ~np.ma.getmaskarray(expected)
-    wanted = np.asarray(np.ma.getdata(expected))
-    if not is_inexact(got.dtype):
-        for index in map(tuple, np.argwhere(defined & (got != wanted.astype(got.dtype)))[:1]):
-            raise mismatch(label, index, got[index], wanted[index], 0.0)
-        return
-    with np.errstate(all="ignore"):
-        actual, wanted = widen(got), np.where(defined, widen(wanted), 0)
-        # A result too large for the dtype is right as infinity.
-        same = (actual == widen(wanted.astype(got.dtype))) | (np.isnan(actual) & np.isnan(wanted))
-        error = np.where(same | ~defined, 0, np.abs(actual - wanted))
-        error = np.where(np.isnan(error), np.inf, error)
-        allowed = allowance(wanted, tolerance)
-        if slack and (error > allowed).any():
-            allowed = allowed + slack(label)
-        excess = np.where(error > allowed, error / np.maximum(allowed, 1e-300), 0)
-    if excess.any():
-        index = np.unravel_index(np.argmax(excess), excess.shape)
-        raise mismatch(label, index, actual[index], wanted[index], float(allowed[index]))
 
 
-def mismatch(
-    label: str, index: tuple[int | np.integer, ...], got: object, expected: object, allowed: float
-) -> Failure:
-    pair = np.array([got, expected])
-    is_number = pair.dtype.kind in "iufc"
-    with np.errstate(all="ignore"):
-        worst = Worst(
-            tensor=label,
-            index=[int(i) for i in index],
-            got=f"{got:.9g}" if is_number else str(got),
-            expected=f"{expected:.9g}" if is_number else str(expected),
-            error=f"{abs(pair[0] - pair[1]):.3g}" if is_number else "unequal",
-            tolerance=f"{allowed:.3g}",
-        )
-    return Failure(
-        f"{label}{f' at {worst.index}' if index else ''} is {worst.got}, expected "
-        f"{worst.expected}: error {worst.error}, tolerance {worst.tolerance}",
-        worst,
+def failure_of(mismatch: Mismatch, shape: tuple[int, ...] | None = None) -> Failure:
+    worst = Worst(
+        tensor=mismatch.name,
+        index=list(mismatch.position),
+        got=show(mismatch.got),
+        expected=show(mismatch.expected),
+        error=mismatch.error,
+        tolerance=f"{mismatch.allowed:.3g}",
     )
+    return Failure(str(mismatch), worst, shape)
+
+
+def _failures(
+    label: str, got: Array, expected: Array, allowed: Array | float, errors: Array
+) -> Iterator[Failure]:
+    """The worst element first, then the other wrong ones in their order."""
+    worst = int(np.argmax(errors))
+    others = (int(flat) for flat in np.flatnonzero(errors) if flat != worst)
+    for flat in itertools.chain([worst], others):
+        yield failure_of(mismatch_at(label, flat, got, expected, allowed), got.shape)

@@ -8,8 +8,11 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from opdock import Arg, Op
-from opdock_conformance.compare import Failure, Observation, is_inexact
+from opdock import Arg, Array, Op
+from opdock_conformance.compare import Failure, Observation
+from opdock_conformance.sampling.cases import Case
+from opdock_conformance.subject import Subject
+from opdock_conformance.variables import with_variables
 
 Known = Literal["sizes", "ranks", "nothing"]
 Upstream = Mapping[str, Any] | None
@@ -30,12 +33,17 @@ class Feed:
         device: str,
         variables: Mapping[str, tf.Variable] | None = None,
     ) -> None:
-        self.builder, self._inputs, self._device = builder, inputs, device
+        self.builder, self.device, self._inputs = builder, device, inputs
+        self._schema = with_variables(builder.schema)
         self.tensors: dict[str, tf.Tensor] = {}
         self.variables = dict(variables or {})
-        for arg in builder.schema.input_args.values():
+        for arg in self._schema.input_args.values():
             if not (arg.resource and variables):
                 self._add(arg)
+
+    def anew(self) -> "Feed":
+        """The same inputs as new tensors and variables, in the current graph if there is one."""
+        return Feed(self.builder, self._inputs, self.device)
 
     def replacing(self, arg: Arg, value: Any) -> "Feed":
         """A feed that shares all but this input."""
@@ -51,7 +59,7 @@ class Feed:
         # Arrays are copied, since TensorFlow may share their memory.
         for label, array in arg.labelled(self._inputs[arg.name]):
             if arg.resource:
-                with tf.device(self._device):
+                with tf.device(self.device):
                     self.variables[label] = tf.Variable(array.copy())
             elif isinstance(array, np.ndarray) and not (arg.size and array.dtype.kind == "i"):
                 self.tensors[label] = tf.constant(array.copy())
@@ -59,12 +67,15 @@ class Feed:
     @property
     def sources(self) -> dict[str, tf.Tensor]:
         """The inputs that have a gradient."""
-        return {label: t for label, t in self.tensors.items() if t.dtype.is_floating}
+        # An op with no declaration reads a variable through its handle, as ResourceGather does.
+        read = self.variables if self._schema is not self.builder.schema else {}
+        found = {**self.tensors, **read}.items()
+        return {label: t for label, t in found if t.dtype.is_floating or t.dtype.is_complex}
 
     def arguments(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, Any]:
         """Keyword arguments. Sizes and Python values stay constants, as in most graphs."""
         given, arguments = {**self.variables, **tensors}, {}
-        for name, arg in self.builder.schema.input_args.items():
+        for name, arg in self._schema.input_args.items():
             own = [given.get(label, value) for label, value in arg.labelled(self._inputs[name])]
             arguments[name] = own if arg.count else own[0]
         return arguments
@@ -74,7 +85,7 @@ class Feed:
 
     def labelled(self, outputs: Any) -> dict[str, tf.Tensor]:
         """The outputs of a named tuple or an Inst."""
-        args = self.builder.schema.output_args.items()
+        args = self._schema.output_args.items()
         found = dict(item for name, arg in args for item in arg.labelled(getattr(outputs, name)))
         for label, output in found.items():
             if not isinstance(output, tf.Tensor):
@@ -109,88 +120,75 @@ class Feed:
         return arrays({**outputs, **self.variables, **_gradients(self.sources, gradients)})
 
 
+def feed(subject: Subject, case: Case, device: str | None = None) -> Feed:
+    """The case's feed for the subject's kernel, on the subject's device or on another."""
+    builder = subject.builder(case.attrs)
+    if device is None:
+        return Feed(builder, case.inputs, subject.device)
+    return Feed(builder.target_device_name(device), case.inputs, device)
+
+
 def arrays(tensors: Mapping[str, Any]) -> Observation:
-    return {label: np.array(tensor.numpy()) for label, tensor in tensors.items()}
+    return {label: _array(tensor.numpy()) for label, tensor in tensors.items()}
 
 
 def gradient_label(label: str) -> str:
     return f"the gradient of {label}"
 
 
-def eager(
-    builder: Op, inputs: Mapping[str, Any], device: str, upstream: Upstream = None
-) -> Observation:
-    feed = Feed(builder, inputs, device)
+def eager(feed: Feed, upstream: Upstream = None) -> Observation:
     return feed.observe(feed.call, upstream)
 
 
-def function(
-    builder: Op, inputs: Mapping[str, Any], device: str, upstream: Upstream = None
-) -> Observation:
-    feed = Feed(builder, inputs, device)
+def function(feed: Feed, upstream: Upstream = None) -> Observation:
     return feed.observe(feed.function("ranks"), upstream)
 
 
-def xla(
-    builder: Op, inputs: Mapping[str, Any], device: str, upstream: Upstream = None
-) -> Observation:
-    feed = Feed(builder, inputs, device)
-    with tf.device(device):
+def xla(feed: Feed, upstream: Upstream = None) -> Observation:
+    with tf.device(feed.device):
         return feed.observe(feed.function("sizes", jit_compile=True), upstream)
 
 
-def saved_model(
-    builder: Op, inputs: Mapping[str, Any], device: str, upstream: Upstream = None
-) -> Observation:
-    feed = Feed(builder, inputs, device)
+def saved_model(feed: Feed, upstream: Upstream = None) -> Observation:
     root = tf.Module()
     root.slots, root.run = list(feed.variables.values()), feed.function("ranks")
     graph = root.run.get_concrete_function().graph.as_graph_def()
     nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    # A kernel that does not declare `calls_python` would pass in this process, and prove nothing.
     if any("PyFunc" in node.op for node in nodes):
         raise CallsPython
     with tempfile.TemporaryDirectory() as folder:
         tf.saved_model.save(root, folder, signatures={})
-        with tf.device(device):
+        with tf.device(feed.device):
             loaded = tf.saved_model.load(folder)
     feed.variables = dict(zip(feed.variables, loaded.slots, strict=True))
     return feed.observe(loaded.run, upstream)
 
 
-def session(
-    builder: Op, inputs: Mapping[str, Any], device: str, upstream: Upstream = None
-) -> Observation:
+def session(eager_feed: Feed, upstream: Upstream = None) -> Observation:
     v1 = tf.compat.v1
     config = v1.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=False)
     with tf.Graph().as_default(), v1.Session(config=config) as running:
-        feed = Feed(builder, inputs, device)
+        feed = eager_feed.anew()
         fed = {
             label: v1.placeholder(spec.dtype, spec.shape)
             for label, spec in feed.signature("ranks").items()
         }
-        inst = builder.build(**feed.arguments(fed))
+        inst = feed.builder.build(**feed.arguments(fed))
         fetches = feed.labelled(inst)
         if upstream:
-            sources = {label: fed[label] for label in feed.sources}
+            sources = {label: fed.get(label, source) for label, source in feed.sources.items()}
             targets, incoming = _targets(fetches, upstream)
             fetches |= _gradients(sources, tf.gradients(targets, list(sources.values()), incoming))
         values = {fed[label]: tf.get_static_value(t) for label, t in feed.tensors.items()}
         running.run([variable.initializer for variable in feed.variables.values()])
         fetched, _ = running.run([fetches, inst.op], values)
-        return {k: np.array(v) for k, v in {**fetched, **running.run(feed.variables)}.items()}
+        return {k: _array(v) for k, v in {**fetched, **running.run(feed.variables)}.items()}
 
 
-def upstream_for(
-    expected: Observation, labels: Sequence[str], dtype: str, rng: np.random.Generator
-) -> Observation:
-    """Random gradients for these outputs, with zeros where the op leaves them undefined."""
-    return {
-        label: np.where(
-            np.ma.getmaskarray(expected[label]), 0, rng.uniform(-0.8, 1.2, expected[label].shape)
-        ).astype(dtype)
-        for label in labels
-        if is_inexact(expected[label].dtype)
-    }
+def _array(value: Any) -> Array:
+    # numpy's own type for bytes would drop their trailing zeros.
+    return np.array(value, object if isinstance(value, bytes) else None)
 
 
 def _targets(outputs: Mapping[str, tf.Tensor], upstream: Mapping[str, Any]) -> tuple[Any, Any]:

@@ -1,125 +1,269 @@
-"""Runs one task: draws its cases, and shrinks the first that fails."""
+"""Runs one task: draws its cases, runs them, and shrinks the first that fails."""
 
+import collections
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from opdock import Kernel, Registry, SchemaError
+from opdock import ExpectedFailure, Registry, SchemaError, UnsupportedError
 from opdock_conformance.assignment import Assignment, Evidence, Progress
-from opdock_conformance.checks import probes_for
-from opdock_conformance.checks.probe import Probe, Skip
-from opdock_conformance.compare import Failure
+from opdock_conformance.checks import checks_for
+from opdock_conformance.checks.check import Check, NotApplicable, Skip
+from opdock_conformance.compare import Failure, KitError
+from opdock_conformance.expectations import covering
 from opdock_conformance.options import Options
-from opdock_conformance.results import Result, Task
-from opdock_conformance.sampling.cases import Case, draw
-from opdock_conformance.sampling.recipes import Recipe, Recipes
+from opdock_conformance.results import Result, Status, Task
+from opdock_conformance.sampling.cases import Case, Recipe
 from opdock_conformance.sampling.shrink import shrink
 from opdock_conformance.subject import Subject
+from opdock_conformance.subjects import Subjects
 
 MAX_MESSAGE = 1500
+MIN_VALID_SHARE = 0.25
+"""A check does not pass if fewer of its recipes than this make a valid call."""
+MAX_UNSUPPORTED = 4
+"""A kernel that supports none of this many cases is taken to support none."""
+MAX_HISTORY = 12
+"""How many of the kernel's earlier tasks a failure's script can run again."""
+
 _OUT_OF_MEMORY = (MemoryError, tf.errors.ResourceExhaustedError)
 
 
 class Judge:
-    """`announce` hears of each case before it runs, so that a crash can be pinned on it."""
+    """`announce` is told of each case before it runs, so that a crash can be attributed to it."""
 
     def __init__(self, registry: Registry, options: Options, announce: Callable[[Progress], None]):
-        self._registry, self._options, self._announce = registry, options, announce
+        self._subjects, self._announce = Subjects(registry, options), announce
         self._subject: Subject | None = None
+        self._history: list[Task] = []
 
     def judge(self, assignment: Assignment) -> Evidence:
-        task, shrinks = assignment.task, not assignment.expected
+        task = assignment.task
         subject = self._subject_of(task)
-        probe = probes_for(subject)[task.check]
-        tolerance = subject.kernel.tolerances.get(task.dtype)
+        subject.slack_elements = 0
+        search = _Search(subject, checks_for(subject)[task.check], assignment, self._announce)
+        earlier, self._history = tuple(self._history), [*self._history[1 - MAX_HISTORY :], task]
         try:
-            count, found = self._search(subject, probe, shrinks)
+            fault = search.run()
         except Skip as reason:
             return Evidence(Result.of(task, "skipped", str(reason)))
-        if found is None:
-            result = Result.of(task, "passed", cases=count, declared_tolerance=tolerance)
-            if count == 0 and probe.may_be_empty:
-                result = Result.of(task, "skipped", "the op allows none of this check's cases")
-            return Evidence(result, exercised=subject.exercised)
-        case, error = found
-        result = Result.of(
-            task,
-            "crashed" if isinstance(error, _OUT_OF_MEMORY) else "failed",
-            describe(error),
-            cases=count,
-            declared_tolerance=tolerance,
+        if fault is None:
+            return Evidence(search.result_without_fault(), exercised=subject.exercised)
+        status: Status = "crashed" if isinstance(fault.error, _OUT_OF_MEMORY) else "failed"
+        return Evidence(
+            search.result(status, describe(fault.error)),
+            fault.case,
+            fault.error.worst if isinstance(fault.error, Failure) else None,
+            subject.exercised,
+            earlier=earlier,
+            covered_by=assignment.expected.index(fault.entry) if fault.entry else None,
+            is_kit_error=isinstance(fault.error, KitError),
+            spoils_worker=fault.case.mistake is not None,
         )
-        worst = error.worst if isinstance(error, Failure) else None
-        return Evidence(result, case, worst, subject.exercised)
 
     def _subject_of(self, task: Task) -> Subject:
-        kernel = find_kernel(self._registry, task.op, task.kernel, task.backend, task.dtype)
-        last = self._subject
-        if not last or (last.kernel, last.dtype, last.device) != (kernel, task.dtype, task.device):
-            last = Subject(self._registry, kernel, task.dtype, task.device or "", self._options)
-        self._subject = last
-        return last
+        """The last task's subject if it is the same, since its memo holds shared work."""
+        last = self._history[-1] if self._history else None
+        if last and (last.op, last.kernel, last.device) != (task.op, task.kernel, task.device):
+            last, self._history = None, []
+        if not (self._subject and last and (last.dtype, last.types) == (task.dtype, task.types)):
+            self._subject = self._subjects.of_task(task)
+        return self._subject
 
-    def _search(
-        self, subject: Subject, probe: Probe, shrinks: bool
-    ) -> tuple[int, tuple[Case, BaseException] | None]:
-        """The number of valid cases that ran, and the one that failed."""
-        # The outputs of one op share their gradients' cases.
-        purpose = "gradients" if probe.id.startswith("gradients.") else probe.id
-        count, refusal = 0, None
-        for recipe in probe.recipes(subject, Recipes(subject, purpose)):
-            try:
-                found = self._attempt(subject, probe, recipe)
-            except SchemaError as error:
-                refusal = refusal or (Case(recipe), Failure(f"no valid case was drawn: {error}"))
+
+@dataclass(frozen=True)
+class _Fault:
+    case: Case
+    error: BaseException
+    entry: ExpectedFailure | None = None
+    """The expected failure that covers it."""
+
+
+@dataclass
+class _Search:
+    """The search for a failing case in one task."""
+
+    subject: Subject
+    check: Check
+    assignment: Assignment
+    announce: Callable[[Progress], None]
+    judged: int = 0
+    invalid: list[SchemaError] = field(default_factory=list)
+    skipped: collections.Counter[str] = field(default_factory=collections.Counter)
+    """By their reason, the cases that the kernel may refuse and did."""
+    inapplicable: NotApplicable | None = None
+
+    def run(self) -> _Fault | None:
+        """The first fault that no expected failure covers, else the first that one does."""
+        known = None
+        for number, case in enumerate(self._cases()):
+            if isinstance(case, _Fault):
+                return case
+            if number in self.assignment.crashed:
+                self.judged += 1
                 continue
-            count += 1
-            if found and shrinks and not isinstance(found[1], _OUT_OF_MEMORY):
-                found = self._shrink(subject, probe, recipe, found)
-            if found or count == probe.limit(subject):
-                return count, found
-        return count, None if count or probe.may_be_empty else refusal
+            fault = self._count_and_run(number, case)
+            if fault and fault.entry is None:
+                return self._smallest(fault)
+            known = known or fault
+            if fault and fault.entry and not fault.entry.is_narrow:
+                break
+            if self.judged == self.check.case_limit(self.subject):
+                break
+            if not self.judged and self.skipped.total() >= self._max_skipped:
+                break
+        return (self._one_element(known) or known) if known else self._lack_of_cases()
 
-    def _shrink(
-        self, subject: Subject, probe: Probe, recipe: Recipe, found: tuple[Case, BaseException]
-    ) -> tuple[Case, BaseException]:
-        def fails_alike(smaller: Recipe) -> tuple[Case, BaseException] | None:
-            try:
-                again = self._attempt(subject, probe, smaller)
-            except SchemaError:
-                return None
-            return again if again and type(again[1]) is type(found[1]) else None
+    def result(self, status: Status, message: str = "", unsupported: bool = False) -> Result:
+        task = self.assignment.task
+        return Result.of(
+            task,
+            status,
+            message,
+            cases=self.judged,
+            declared_tolerance=self.subject.declared_tolerance(task.dtype),
+            slack_elements=self.subject.slack_elements,
+            unsupported=unsupported,
+        )
 
-        return shrink(subject.schema, recipe, found, fails_alike)
+    def result_without_fault(self) -> Result:
+        if self.judged:
+            notes = (f"skipped {n} of its cases: {reason}" for reason, n in self.skipped.items())
+            return self.result("passed", "\n".join(notes))
+        if self.skipped:
+            return self.result("skipped", next(iter(self.skipped)), unsupported=True)
+        reason = self.inapplicable or "the op allows none of this check's cases"
+        return self.result("skipped", str(reason))
 
-    def _attempt(
-        self, subject: Subject, probe: Probe, recipe: Recipe
-    ) -> tuple[Case, BaseException] | None:
-        """Raises `SchemaError` if the recipe makes no valid call."""
-        case = Case(recipe)
+    @property
+    def _max_skipped(self) -> float:
+        """Finding out that a runtime lacks an op takes a conversion each time."""
+        return MAX_UNSUPPORTED if self.subject.kernel.only_when_named else float("inf")
+
+    # Drawing.
+
+    def _cases(self) -> Iterator[Case | _Fault]:
+        """The valid cases. A fault in drawing one ends them."""
+        case = Case(Recipe(0))
         try:
-            self._announce(Progress(None, case))  # Drawing may run a kernel too.
-            case = draw(subject, recipe)
-        except SchemaError:
-            raise
+            for recipe in self.check.recipes():
+                case = Case(recipe)
+                if self.subject.spec.prepare:  # It may run a kernel too.
+                    self.announce(Progress(None, case))
+                try:
+                    case = self.subject.sampler.valid_case(recipe)
+                except SchemaError as error:
+                    self.invalid.append(error)
+                    continue
+                yield from self.check.split(self.subject, case) if self.check.split else [case]
+        except UnsupportedError as error:
+            self.skipped[str(error)] += 1
         except Exception as error:
-            return case, Failure(f"drawing the case raised {describe(error)}")
-        self._announce(Progress(None, case))
-        if recipe.script is None:
-            subject.note(case.with_dtypes(subject.schema))
+            message = f"drawing the case raised {describe(error)}"
+            yield self._fault(
+                case, Failure(message) if self.subject.spec.prepare else KitError(message)
+            )
+
+    def _lack_of_cases(self) -> _Fault | None:
+        valid = self.judged + self.skipped.total()
+        tried = valid + len(self.invalid)
+        # A traced check stops at its first valid case, however many were refused before it.
+        has_enough = valid > 0 if self.check.traces else valid >= MIN_VALID_SHARE * tried
+        if has_enough or not self.invalid or self.check.may_be_empty:
+            return None
+        drawn = f"only {valid} of {tried} cases were valid" if valid else "no valid case was drawn"
+        return _Fault(Case(Recipe(0)), KitError(f"{drawn}: {self.invalid[0]}"))
+
+    # Running.
+
+    def _count_and_run(self, number: int, case: Case) -> _Fault | None:
         try:
-            probe.run(subject, case)
-        except Skip:
+            fault = self._run(number, case)
+        except NotApplicable as reason:
+            self.inapplicable = reason
+            return None
+        except UnsupportedError as reason:
+            self.skipped[str(reason)] += 1
+            return None
+        self.judged += 1
+        if case.recipe.scenario is None and case.mistake is None:
+            self.subject.note(case.with_dtypes(self.subject.schema))
+        return fault
+
+    def _run(self, number: int | None, case: Case) -> _Fault | None:
+        self.announce(Progress(number, case, self._attrs(case)))
+        try:
+            self.check.run(self.subject, case)
+        except (Skip, NotApplicable, UnsupportedError):
             raise
         except (Exception, SystemExit) as error:
-            return case, error
+            if case.optional_because and isinstance(error, tf.errors.OpError):
+                raise UnsupportedError(case.optional_because) from error
+            return self._fault(case, error)
+        return None
+
+    def _fault(self, case: Case, error: BaseException) -> _Fault:
+        """The first part of the error that no expected failure covers, or else all of it."""
+        entry = self._covering(case, error)
+        if entry and entry.is_narrow and isinstance(error, Failure):
+            for other in error.others:
+                if self._covering(case, other) is None:
+                    return _Fault(case, other)
+        return _Fault(case, error, entry)
+
+    def _covering(self, case: Case, error: BaseException) -> ExpectedFailure | None:
+        if isinstance(error, KitError) or not self.assignment.expected:
+            return None
+        inputs = (_element(case, error) or case).inputs
+        return covering(self.assignment.expected, describe(error), self._attrs(case), inputs)
+
+    def _attrs(self, case: Case) -> dict[str, object]:
+        return {**case.all_attrs(self.subject.schema), **self.subject.all_types}
+
+    # Shrinking.
+
+    def _smallest(self, fault: _Fault) -> _Fault:
+        if isinstance(fault.error, _OUT_OF_MEMORY) or fault.case.mistake:
+            return fault
+
+        def attempt(recipe: Recipe) -> tuple[Recipe, _Fault] | None:
+            try:
+                case = self.subject.sampler.draw(recipe)
+            except Exception:  # A simpler recipe need not be a valid one.
+                return None
+            again = self._fails_alike(case, fault)
+            return (case.recipe, again) if again else None
+
+        if element := self._one_element(fault):
+            return element
+        return shrink(self.subject.sampler, fault.case.recipe, fault, attempt)
+
+    def _one_element(self, fault: _Fault) -> _Fault | None:
+        element = _element(fault.case, fault.error)
+        return self._fails_alike(element, fault) if element else None
+
+    def _fails_alike(self, case: Case, fault: _Fault) -> _Fault | None:
+        try:
+            again = self._run(None, case)
+        except (NotApplicable, UnsupportedError):
+            return None
+        if again and type(again.error) is type(fault.error) and again.entry is fault.entry:
+            return again
         return None
 
 
-def find_kernel(registry: Registry, op: str, name: str, backend: str, dtype: str) -> Kernel:
-    has_t = "T" in registry.op(op).schema.attributes
-    return registry.resolve(op, backend, dtype if has_t else None, name=name)
+def _element(case: Case, error: BaseException) -> Case | None:
+    """The one element at which an elementwise case has a wrong value."""
+    if (
+        case.is_elementwise
+        and isinstance(error, Failure)
+        and error.worst
+        and error.shape is not None
+    ):
+        return case.element(error.shape, tuple(error.worst.index))
+    return None
 
 
 def describe(error: BaseException) -> str:
@@ -130,8 +274,6 @@ def describe(error: BaseException) -> str:
     text = re.sub(r"(__\w*?(?:inference|forward|backward)\S*?)_\d+\b", r"\1", text).strip()
     if not isinstance(error, Failure):
         text = f"{type(error).__name__}: {text}"
-    return (
-        text
-        if len(text) <= MAX_MESSAGE
-        else f"{text[: MAX_MESSAGE // 2]} ... {text[-MAX_MESSAGE // 2 :]}"
-    )
+    if len(text) > MAX_MESSAGE:
+        return f"{text[: MAX_MESSAGE // 2]} ... {text[-MAX_MESSAGE // 2 :]}"
+    return text

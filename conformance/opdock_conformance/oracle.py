@@ -7,20 +7,22 @@ from typing import Any
 import numpy as np
 
 from opdock import Array, Invocation
-from opdock_conformance.compare import Failure, Observation, epsilon, is_inexact, widen
-from opdock_conformance.sampling.cases import Case
+from opdock.extend.testing import Arguments, numbers
+from opdock_conformance.compare import KitError, Observation
+from opdock_conformance.sampling.cases import Case, as_kernels_get_it
 from opdock_conformance.subject import Subject
 
 NUDGES = 8
 SLACK_FACTOR = 4.0
+_PROBE_STEP = 1e-9
+"""The relative step with which the reference's slope is measured."""
 
 
 class Oracle:
     """Inputs and results go by label. Results are the outputs and the variables' new values."""
 
     def __init__(self, subject: Subject, case: Case) -> None:
-        self._subject, self._case = subject, case
-        self.call = Invocation.of_arrays(subject.schema, case.attrs, case.inputs)
+        self.subject, self.case = subject, case
         self.inputs = {
             label: array
             for name, arg in subject.schema.input_args.items()
@@ -28,65 +30,113 @@ class Oracle:
         }
 
     @functools.cached_property
+    def call(self) -> Invocation:
+        """The validated call. Only a declared op has one."""
+        return Invocation.of_arrays(self.subject.schema, self.case.attrs, self.case.inputs)
+
+    @functools.cached_property
+    def attrs(self) -> Mapping[str, Any]:
+        """Every attribute, inferred ones too."""
+        if self.subject.is_declared:
+            return self.call.attrs
+        attrs = {**self.case.all_attrs(self.subject.schema), **self.subject.all_types}
+        return {name: as_kernels_get_it(value) for name, value in attrs.items()}
+
+    @functools.cached_property
     def expected(self) -> Observation:
         results = self.evaluate({})
-        if self._case.recipe.flavor in ("zeros", "zero_state"):
+        # Guarding a division by an exact zero is judged in `values.special`, and only there.
+        is_zero_heavy = self.case.recipe.flavor in ("zeros", "zero_state", "ties")
+        if is_zero_heavy and not self.subject.is_generated:
             return {label: _where_finite(array) for label, array in results.items()}
         return results
 
-    def evaluate(self, replaced: Mapping[str, Array]) -> Observation:
-        """The results with some inputs replaced. Opaque outputs are left out."""
-        schema, reference = self._subject.schema, self._subject.spec.reference
-        assert reference is not None
-        arrays = {label: widen(replaced.get(label, a)) for label, a in self.inputs.items()}
-        arguments: dict[str, Any] = {}
+    def arguments(self, replaced: Mapping[str, Array] | None = None) -> Arguments:
+        """The reference's arguments, with copies of the inputs, some of them perhaps replaced."""
+        schema, arrays = self.subject.schema, {**self.inputs, **(replaced or {})}
+        inputs: dict[str, Any] = {}
         for name, arg in schema.input_args.items():
-            own = [arrays[label] for label, _ in arg.labelled(self._case.inputs[name])]
-            arguments[name] = own if arg.count else own[0]
+            own = [
+                numbers.widen(arrays[label]) for label, _ in arg.labelled(self.case.inputs[name])
+            ]
+            inputs[name] = own if arg.count else own[0]
+        return Arguments(
+            inputs,
+            {name: value for name, value in self.attrs.items() if name not in schema.inferred},
+            {name: value for name, value in self.attrs.items() if name in schema.inferred},
+        )
+
+    def evaluate(self, replaced: Mapping[str, Array]) -> Observation:
+        """The results with some inputs replaced."""
+        return self.results_of(self.arguments(replaced))
+
+    def results_of(self, arguments: Arguments) -> Observation:
+        """Run the reference. Opaque outputs are left out."""
+        schema, reference = self.subject.schema, self.subject.spec.reference
+        assert reference is not None
         try:
             with np.errstate(all="ignore"):
-                outputs = schema.structure(reference(**arguments, **self.call.kernel_attrs))
+                outputs = schema.structure(arguments.pass_to(reference))
         except Exception as error:
-            raise Failure(f"the reference raised {type(error).__name__}: {error}") from error
-        results = [*zip(schema.output_args.values(), outputs, strict=True)]
-        results += [(arg, arguments[n]) for n, arg in schema.input_args.items() if arg.resource]
+            raise KitError(f"the reference raised {type(error).__name__}: {error}") from error
+        results = list(zip(schema.output_args.values(), outputs, strict=True))
+        results += [
+            (arg, arguments.inputs[name]) for name, arg in schema.input_args.items() if arg.resource
+        ]
         return {
-            label: np.asanyarray(array)
+            label: np.asanyarray(array, object if isinstance(array, bytes) else None)
             for arg, value in results
-            if not arg.is_opaque(self.call.attrs)
+            if value is not None and not arg.is_opaque(self.attrs)
             for label, array in arg.labelled(value)
         }
 
     def nudged(self, trial: int, ulps: float = 1.0) -> Observation:
-        """The inputs in float64, each element moved by as much as its own dtype rounds."""
-        rng = self._case.rng(100 + trial // 2)
-        sign = 1 if trial % 2 else -1
+        """The inexact inputs in float64, each element moved by as much as its own dtype rounds.
+
+        An odd trial moves them the opposite way from the trial before it.
+        """
+        rng = self.case.rng(100 + trial // 2)
+        step = ulps if trial % 2 else -ulps
         return {
             label: np.asarray(
-                widen(a) * (1 + sign * ulps * epsilon(a.dtype) * rng.choice([-1, 1], a.shape))
+                numbers.widen(array)
+                * (1 + step * numbers.epsilon(array.dtype) * rng.choice([-1, 1], array.shape))
             )
-            for label, a in self.inputs.items()
-            if is_inexact(a.dtype)
+            for label, array in self.inputs.items()
+            if numbers.is_inexact(array.dtype)
         }
 
     def slack(self, label: str) -> Array:
-        """No kernel is held closer to the reference than the reference is to itself."""
+        """Extra tolerance: how far the reference moves when its inputs are rounded.
+
+        It is worked out from the slope at the inputs themselves. So it is zero at a jump, at a
+        kink, and where the result is not finite.
+        """
         if label not in self.expected:
             return np.zeros(())
+        centre = np.ma.filled(self.expected[label], 0)
+        slack = np.zeros(centre.shape)
         with np.errstate(all="ignore"):
-            moves = [np.ma.filled(np.abs(n[label] - self.expected[label]), 0) for n in self._nearby]
-        steady = np.isfinite(np.ma.filled(self.expected[label], 0))
-        largest = np.nan_to_num(np.max(moves, axis=0), nan=np.inf)
-        return np.where(steady, SLACK_FACTOR * largest, 0)
+            for below, above in self._probes:
+                down, up = (np.ma.filled(side[label], 0) - centre for side in (below, above))
+                is_smooth = np.abs(up + down) <= 0.1 * np.abs(up - down)
+                move = np.abs(up - down) / 2 / self._probe_ulps
+                slack = np.fmax(slack, np.where(is_smooth & np.isfinite(move), move, 0))
+        return SLACK_FACTOR * slack
 
     @functools.cached_property
-    def _nearby(self) -> list[Observation]:
-        return [self.evaluate(self.nudged(trial)) for trial in range(NUDGES)]
+    def _probe_ulps(self) -> float:
+        inexact = [a.dtype for a in self.inputs.values() if numbers.is_inexact(a.dtype)]
+        return _PROBE_STEP / max(map(numbers.epsilon, inexact), default=1.0)
+
+    @functools.cached_property
+    def _probes(self) -> list[tuple[Observation, Observation]]:
+        results = [self.evaluate(self.nudged(trial, self._probe_ulps)) for trial in range(NUDGES)]
+        return list(zip(results[::2], results[1::2], strict=True))
 
 
 def _where_finite(array: Array) -> Array:
-    """What a division by 0 gives is the kernel's choice."""
-    if not is_inexact(array.dtype):
+    if not numbers.is_inexact(array.dtype):
         return array
     data = np.ma.getdata(array)
     return np.ma.masked_array(data, np.ma.getmaskarray(array) | ~np.isfinite(data))

@@ -1,50 +1,117 @@
-"""The kernel under test, on one device and with one dtype."""
+"""The kernel under test, on one device and with one choice of dtypes."""
 
-import zlib
+import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
-from opdock import Kernel, Op, OpSpec, Registry, Schema, Tolerance
-from opdock_conformance.compare import EXACT, TOLERANCES, epsilon, is_inexact
+from opdock import Arg, Kernel, Op, OpSpec, Registry, Schema, Tolerance, TypeAttr
+from opdock.extend.testing import numbers
+from opdock_conformance.compare import EXACT, TOLERANCES
 from opdock_conformance.options import Options
+from opdock_conformance.sampling.cases import as_kernels_get_it
+from opdock_conformance.sampling.declared import DeclaredSampler
+from opdock_conformance.sampling.generated import GeneratedSampler
+from opdock_conformance.sampling.sampler import Sampler
+from opdock_conformance.variables import with_variables
+from opdock_conformance.variants import Variant, main_type_attr
+
+CONVERTED_KERNEL_EFFORT = 0.3
+"""The share of the cases for a kernel that runs only when named: it converts each call first."""
 
 
 @dataclass
 class Subject:
     registry: Registry
     kernel: Kernel
-    dtype: str
+    variant: Variant
     device: str
     options: Options
+    is_first: bool = True
+    """It is the kernel's first variant, on which the quick profile spends most of its cases."""
     exercised: set[tuple[str, str]] = field(default_factory=set)
     """Each attribute, with the repr of each value that a case gave it."""
     memo: dict[object, Any] = field(default_factory=dict)
     """Work that several checks share."""
+    slack_elements: int = 0
+    """How many elements have passed only through slack."""
 
-    @property
+    @functools.cached_property
     def spec(self) -> OpSpec:
         return self.registry.spec(self.kernel.op_name)
 
-    @property
+    @functools.cached_property
     def schema(self) -> Schema:
-        return self.spec.op.schema
+        return with_variables(self.spec.op.schema)
+
+    @functools.cached_property
+    def is_declared(self) -> bool:
+        """Whether a plugin declares the op, so that builders validate its shapes and values."""
+        return self.kernel.op_name not in self.registry.named_specs()
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        return (GeneratedSampler if self.is_generated else DeclaredSampler)(self)
+
+    @property
+    def is_generated(self) -> bool:
+        return has_generator(self.registry, self.kernel.op_name)
+
+    # Dtypes.
+
+    @property
+    def dtype(self) -> str:
+        return self.variant.dtype
+
+    @property
+    def types(self) -> Mapping[str, str]:
+        return self.variant.types
+
+    @functools.cached_property
+    def all_types(self) -> Mapping[str, str]:
+        """The type attributes that all cases share, the main one included."""
+        main = main_type_attr(self.schema) if self.is_generated else "T"
+        return {main: self.dtype, **self.types} if main in self.schema.attributes else {}
+
+    def dtypes_of(self, arg: Arg) -> tuple[str, ...]:
+        """The dtypes that an input or output has in this subject's cases."""
+        if arg.dtype == "resource":
+            return (self.dtype,)
+        if arg.dtype in self.all_types:
+            return (self.all_types[arg.dtype],)
+        attr = self.schema.attributes.get(arg.dtype)
+        return attr.allowed if isinstance(attr, TypeAttr) else (arg.dtype,)
+
+    def is_inexact(self, arg: Arg) -> bool:
+        return any(map(numbers.is_inexact, self.dtypes_of(arg)))
+
+    # How many cases it gets.
 
     @property
     def is_full(self) -> bool:
         return self.options.profile == "full"
 
     @property
-    def is_thorough(self) -> bool:
-        """The quick profile spends most of its cases on one dtype."""
-        return self.is_full or self.dtype == dtypes_of(self.kernel, self.schema)[0]
+    def has_first_types(self) -> bool:
+        return self.variant.has_first_types
 
     @property
-    def takes_extremes(self) -> bool:
-        """In half precision long sums and large squares overflow, whatever the kernel."""
-        return self.is_full and (not is_inexact(self.dtype) or epsilon(self.dtype) < 1e-4)
+    def gets_every_case(self) -> bool:
+        """The quick profile runs all checks and cases for one dtype, and some for the others."""
+        return self.is_first or (self.is_full and self.has_first_types)
+
+    def scaled(self, count: int) -> int:
+        """A number of cases, adjusted to what the op's spec and the kernel can afford."""
+        effort = self.spec.effort
+        if self.kernel.only_when_named and self.is_generated:
+            effort *= CONVERTED_KERNEL_EFFORT
+        return math.ceil(count * effort)
+
+    # Calls.
 
     def builder(self, attrs: Mapping[str, Any], op: str | None = None) -> Op:
         """For another op, its kernel of the same name is used if it has one."""
@@ -64,24 +131,26 @@ class Subject:
             arg.map(lambda t: np.array(t.numpy()), o) for arg, o in zip(args, outputs, strict=True)
         )
 
-    def tolerance(self, dtype: str) -> Tolerance:
-        return Tolerance(*self.kernel.tolerances.get(dtype) or TOLERANCES.get(dtype, EXACT))
-
-    def rng(self, purpose: str) -> np.random.Generator:
-        """The same for every kernel of the op, so that all meet the same cases."""
-        text = f"{self.schema.name}/{self.dtype}/{purpose}"
-        return np.random.default_rng([self.options.seed, zlib.crc32(text.encode())])
-
     def note(self, attrs: Mapping[str, Any]) -> None:
+        """Record the attribute values of a case that ran."""
         defaults = {name: attr.default for name, attr in self.schema.attributes.items()}
-        self.exercised.update((name, repr(value)) for name, value in {**defaults, **attrs}.items())
+        values = {**defaults, **attrs}.items()
+        self.exercised.update((name, repr(as_kernels_get_it(value))) for name, value in values)
+
+    # Tolerances.
+
+    def declared_tolerance(self, dtype: str) -> Tolerance | None:
+        """The tolerance that the user's file or the kernel sets in place of the kit's."""
+        for entry in self.options.tolerances:
+            if fnmatchcase(self.schema.name, entry.op) and fnmatchcase(dtype, entry.dtype):
+                return Tolerance(entry.rtol, entry.atol)
+        own = self.kernel.tolerances.get(dtype)
+        return Tolerance(*own) if own else None
+
+    def tolerance(self, dtype: str) -> Tolerance:
+        return self.declared_tolerance(dtype) or TOLERANCES.get(dtype, EXACT)
 
 
-def dtypes_of(kernel: Kernel, schema: Schema) -> list[str]:
-    """The dtypes to judge, float32 first. An op with no T is filed under one of its tensors'."""
-    if "T" in schema.attributes:
-        dtypes = list(kernel.dtypes or schema.dtypes or ["float32"])
-        return sorted(dtypes, key=lambda dtype: dtype != "float32")
-    args = [*schema.output_args.values(), *schema.input_args.values()]
-    fixed = [arg.dtype for arg in args if arg.dtype not in schema.attributes]
-    return ["float32" if "float32" in fixed or not fixed else fixed[0]]
+def has_generator(registry: Registry, op: str) -> bool:
+    """Whether the op's cases come from a sample generator, and not from its declaration."""
+    return op in registry.named_specs() or registry.spec(op).samples is not None

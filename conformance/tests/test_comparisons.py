@@ -5,9 +5,8 @@ import opdock
 from opdock_conformance.compare import TOLERANCES, Failure, compare
 from opdock_conformance.options import Options
 from opdock_conformance.sampling import mistakes
-from opdock_conformance.sampling.cases import draw
-from opdock_conformance.sampling.recipes import Recipes
 from opdock_conformance.subject import Subject
+from opdock_conformance.variants import Variant
 
 FLOAT32 = TOLERANCES["float32"]
 
@@ -43,21 +42,23 @@ def test_shapes_do_not_broadcast_and_integers_are_exact():
 
 def subject_of(op, seed=0):
     registry = opdock.default_registry()
-    return Subject(registry, registry.resolve(op), "float32", "/CPU:0", Options(seed=seed))
+    return Subject(registry, registry.resolve(op), Variant("float32"), "/CPU:0", Options(seed=seed))
+
+
+def plainest_case(subject):
+    return subject.sampler.draw(subject.sampler.few()[0])
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_every_dimension_of_a_sample_has_its_own_size(seed):
     subject = subject_of("BlockLSTM", seed)
-    inputs = draw(subject, Recipes(subject, "test").default()).inputs
+    inputs = plainest_case(subject).inputs
     sizes = [*inputs["x"].shape, *inputs["wci"].shape]
     assert len(set(sizes)) == 4 and min(sizes) > 1
 
 
 def test_mistakes_touch_every_input_and_tell_legal_changes_apart():
     subject = subject_of("BlockLSTM")
-    found = list(
-        mistakes.of_shapes(subject.schema, draw(subject, Recipes(subject, "test").default()))
-    )
+    found = list(mistakes.of_shapes(subject.schema, plainest_case(subject)))
     assert {m.arg.name for m in found if m.is_refused} == set(subject.schema.input_args)
     assert {m.arg.name for m in found if not m.is_refused} == {"x"}

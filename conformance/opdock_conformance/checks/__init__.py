@@ -1,28 +1,47 @@
 """The one list of checks behind the command, the pytest plugin and `check_kernel`."""
 
 from opdock_conformance.checks import (
-    declared,
+    from_plugins,
     gradients,
     inputs,
     modes,
     placement,
+    randomness,
+    raw_inputs,
     scenarios,
     shapes,
     state,
     values,
 )
-from opdock_conformance.checks.probe import Probe
+from opdock_conformance.checks.check import Check
 from opdock_conformance.subject import Subject
 
-_AGAINST_A_REFERENCE = (shapes, values, gradients, placement, state, inputs, modes)
+_AGAINST_A_REFERENCE = (shapes, values, randomness, gradients, placement, state, inputs, modes)
+# The runtime behind a kernel that runs only when named does its own placing and tracing.
+_OF_RESULTS_ALONE = (shapes, values, randomness, gradients)
 
 
-def probes_for(subject: Subject) -> dict[str, Probe]:
-    """The checks that apply to this kernel and dtype, by id."""
-    modules = (*(_AGAINST_A_REFERENCE if subject.spec.reference else ()), scenarios, declared)
+def checks_for(subject: Subject) -> dict[str, Check]:
+    """The checks that apply to this kernel and these dtypes, by id."""
+    modules = [scenarios, from_plugins]
+    if subject.spec.reference and subject.kernel.only_when_named:
+        modules = [*_OF_RESULTS_ALONE, *modules]
+    elif subject.spec.reference:
+        # Mistaken inputs come last, since they may damage the worker.
+        modules = [*_AGAINST_A_REFERENCE, *modules, raw_inputs]
     return {
-        probe.id: probe
+        check.id: check
         for module in modules
-        for probe in module.probes(subject)
-        if probe.every_dtype or subject.is_thorough
+        for check in module.checks(subject)
+        if _applies(check, subject)
     }
+
+
+def _applies(check: Check, subject: Subject) -> bool:
+    if check.version > subject.options.checks_version:
+        return False
+    if check.traces and subject.kernel.eager_only:
+        return False
+    if not subject.has_first_types:
+        return check.every_variant
+    return check.every_dtype or subject.gets_every_case

@@ -1,185 +1,161 @@
-"""Each output's gradient on its own, against central differences of the float64 reference."""
+"""Each output's gradient, compared with finite differences of the float64 reference."""
 
+import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import tensorflow as tf
 
-from opdock import Arg, Array, Tolerance, TypeAttr
-from opdock_conformance import execution
-from opdock_conformance.checks.probe import Probe
-from opdock_conformance.compare import (
-    Failure,
-    Observation,
-    allowance,
-    mismatch,
-    root_mean_square,
-    widen,
-)
-from opdock_conformance.oracle import NUDGES, SLACK_FACTOR, Oracle
-from opdock_conformance.sampling.cases import Case
-from opdock_conformance.sampling.recipes import Recipe, Recipes
+from opdock import Tolerance
+from opdock.extend.testing import numbers
+from opdock_conformance import _tf_private, execution
+from opdock_conformance.checks.check import Check, NotApplicable
+from opdock_conformance.compare import Failure, Observation, arg_name, check_shape
+from opdock_conformance.differences import GradientCheck
+from opdock_conformance.oracle import Oracle
+from opdock_conformance.sampling.cases import Case, Recipe
 from opdock_conformance.subject import Subject
 
-STEP = 1e-6
-DIRECTIONS = 2
-CHUNK = 32
-FLOOR = Tolerance(rtol=1e-6, atol=1e-7)
-"""What central differences can tell in float64."""
 BACKWARD_FACTOR = 4.0
 """A backward pass adds its own rounding to that of the forward pass."""
+FLOOR = Tolerance(rtol=1e-6, atol=1e-7)
+"""What central differences can tell in float64."""
+CEILING = Tolerance(rtol=5e-2, atol=8e-3)
+"""Even in bfloat16, a gradient that is 10% off must fail."""
+QUICK_LARGE_CASES = 4
 
 
-def probes(subject: Subject) -> Iterator[Probe]:
-    for arg in differentiable_outputs(subject):
-        run = functools.partial(_check, output=arg.name)
-        yield Probe(f"gradients.{arg.name}", run, _recipes, every_dtype=True)
+def checks(subject: Subject) -> Iterator[Check]:
+    outputs = differentiable_outputs(subject)
+    for output in outputs:
+        yield Check(
+            f"gradients.{output}",
+            functools.partial(_one_output, output=output),
+            subject.sampler.gradients,
+            version=2 if numbers.is_complex(subject.dtype) else 1,
+            every_dtype=True,
+            every_variant=any(map(numbers.is_inexact, subject.types.values())),
+        )
+    if outputs:
+        large = functools.partial(_large_recipes, subject)
+        yield Check("gradients.sizes", _all_outputs, large, version=2, may_be_empty=True)
+        empty = subject.sampler.empty
+        yield Check("gradients.empty", _all_outputs, empty, version=2, may_be_empty=True)
 
 
-def differentiable_outputs(subject: Subject) -> list[Arg]:
-    def is_real(arg: Arg) -> bool:
-        attr = subject.schema.attributes.get(arg.dtype)
-        dtypes = attr.allowed if isinstance(attr, TypeAttr) else (arg.dtype,)
-        always_opaque = arg.opaque is not None and not arg.opaque.when
-        floats = [d for d in ((subject.dtype,) if arg.dtype == "T" else dtypes) if "float" in d]
-        return bool(floats) and not always_opaque and not arg.resource
-
-    if not subject.spec.differentiable or not any(map(is_real, subject.schema.input_args.values())):
+def differentiable_outputs(subject: Subject) -> list[str]:
+    """The names of the outputs that must have a gradient."""
+    schema = subject.schema
+    inputs = [arg for arg in schema.input_args.values() if _is_judged(subject, arg.name)]
+    if not _has_gradient(subject) or not any(map(subject.is_inexact, inputs)):
         return []
-    return [arg for arg in subject.schema.output_args.values() if is_real(arg)]
+    dtypes = [dtype for arg in inputs for dtype in subject.dtypes_of(arg)]
+    if any(dtype.startswith("float8") for dtype in [*dtypes, *subject.types.values()]):
+        return []  # TensorFlow's tape does not differentiate these.
+    return [
+        name
+        for name, arg in schema.output_args.items()
+        if subject.is_inexact(arg) and not arg.resource and not (arg.opaque and not arg.opaque.when)
+    ]
 
 
-def upstream_of_all(subject: Subject, case: Case, expected: Observation) -> Observation:
-    """A random gradient for every differentiable output."""
-    names = {arg.name for arg in differentiable_outputs(subject)}
-    labels = [label for label in expected if label.partition("[")[0] in names]
-    return execution.upstream_for(expected, labels, subject.dtype, case.rng(1))
+def upstream_for(oracle: Oracle, outputs: Sequence[str] | None = None) -> Observation:
+    """A random gradient for these outputs, by default all. It is 0 where they are undefined."""
+    subject, rng = oracle.subject, oracle.case.rng(1)
+    outputs = differentiable_outputs(subject) if outputs is None else outputs
+    upstream = {}
+    for label, expected in oracle.expected.items():
+        if arg_name(label) not in outputs:
+            continue
+        dtype_attr = subject.schema.output_args[arg_name(label)].dtype
+        dtype = oracle.attrs.get(dtype_attr, dtype_attr)
+        if not numbers.is_inexact(dtype):
+            continue
+        values = rng.uniform(-0.8, 1.2, expected.shape)
+        if numbers.is_complex(dtype):
+            values = values + 1j * rng.uniform(-1.2, 0.8, expected.shape)
+        is_defined = np.isfinite(np.ma.filled(expected.astype(complex), np.nan))
+        upstream[label] = np.where(is_defined, values, 0).astype(numbers.numpy_dtype(dtype))
+    return upstream
 
 
 def gradient_tolerance(subject: Subject, dtype: str) -> Tolerance:
-    scaled = (BACKWARD_FACTOR * bound for bound in subject.tolerance(dtype))
+    """For a gradient of this dtype, or of a coarser one through which it has passed."""
+    inexact = filter(numbers.is_inexact, [dtype, *subject.all_types.values()])
+    coarsest = max(inexact, key=numbers.epsilon)
+    scaled = [BACKWARD_FACTOR * bound for bound in subject.tolerance(coarsest)]
+    if subject.declared_tolerance(coarsest) is None:
+        scaled = list(map(min, scaled, CEILING))
     return Tolerance(*map(max, scaled, FLOOR))
 
 
-def _recipes(subject: Subject, recipes: Recipes) -> Iterator[Recipe]:
-    yield recipes.default()
-    yield from recipes.together()
-    if subject.is_thorough:
-        yield from recipes.each_value()
-        yield recipes.all_sizes(1)
-    if subject.is_full:
-        yield from recipes.pairs(limit=12)
+def _one_output(subject: Subject, case: Case, output: str) -> None:
+    """Judge one output's gradient, unless judging all outputs together has cleared it.
+
+    Independent upstream gradients cannot cancel each other's errors, so one backward pass can clear
+    every output. It cannot show what a kernel does when only some outputs have a gradient, so each
+    output runs alone in the first case, and in the full profile always.
+    """
+    runs_alone = subject.is_full or len(differentiable_outputs(subject)) == 1
+    if runs_alone or _is_first_case(subject, case) or not _pass_together(subject, case):
+        _compare(subject, case, [output])
 
 
-def _check(subject: Subject, case: Case, output: str) -> None:
-    key = ("differences", repr(case.recipe))
-    if key not in subject.memo:  # All outputs share the cases, and so the reference's work.
-        subject.memo[key] = _Differences(Oracle(subject, case), case)
-    differences: _Differences = subject.memo[key]
-    is_first = subject.memo.setdefault("first case", key) == key
-    # Independent upstream gradients cannot cancel each other's errors, so one backward pass
-    # clears all outputs. In the quick profile only the first case tries each regardless.
-    if not subject.is_full and not (is_first and subject.is_thorough):
-        if differences.all_pass is None:
-            differences.all_pass = _passes_jointly(subject, case, differences)
-        if differences.all_pass:
-            return
-    _judge(subject, case, differences, [output])
+def _all_outputs(subject: Subject, case: Case) -> None:
+    _compare(subject, case, differentiable_outputs(subject))
 
 
-def _passes_jointly(subject: Subject, case: Case, differences: "_Differences") -> bool:
-    try:
-        _judge(subject, case, differences, [arg.name for arg in differentiable_outputs(subject)])
-    except Exception:  # Each output on its own will say which, and why.
-        return False
-    return True
+def _is_first_case(subject: Subject, case: Case) -> bool:
+    return subject.gets_every_case and case.recipe.seed == subject.sampler.gradients()[0].seed
 
 
-def _judge(subject: Subject, case: Case, differences: "_Differences", outputs: list[str]) -> None:
-    expected, source = differences.oracle.expected, ", ".join(outputs)
-    labels = [label for label in expected if label.partition("[")[0] in outputs]
-    upstream = execution.upstream_for(expected, labels, subject.dtype, case.rng(1))
+def _pass_together(subject: Subject, case: Case) -> bool:
+    """Whether all outputs pass in one backward pass. The checks of all outputs share the answer."""
+    key = ("gradients pass together", repr(case.recipe))
+    if key not in subject.memo:
+        subject.memo[key] = False
+        # If it fails, each output on its own will say whether it is at fault, and why.
+        with contextlib.suppress(Exception):
+            _all_outputs(subject, case)
+            subject.memo[key] = True
+    return bool(subject.memo[key])
+
+
+def _compare(subject: Subject, case: Case, outputs: list[str]) -> None:
+    """Send random gradients into these outputs, and judge what reaches each input."""
+    oracle, source = Oracle(subject, case), ", ".join(outputs)
+    upstream = upstream_for(oracle, outputs)
     if not upstream:
-        return
+        raise NotApplicable(f"the reference gives no inexact {source}")
     try:
-        got = execution.eager(subject.builder(case.attrs), case.inputs, subject.device, upstream)
+        got = execution.eager(execution.feed(subject, case), upstream)
     except LookupError as error:
         raise Failure(f"{source} has no gradient: {error}") from None
-    for label, array in differences.oracle.inputs.items():
+    for label, array in oracle.inputs.items():
         name = execution.gradient_label(label)
-        if name in got:
-            if got[name].shape != array.shape:
-                raise Failure(f"{name} has shape {got[name].shape}, expected {array.shape}")
-            tolerance = gradient_tolerance(subject, str(array.dtype))
-            differences.judge(label, widen(got[name]), upstream, tolerance, f"{name} from {source}")
+        if name in got and _is_judged(subject, arg_name(label)):
+            check_shape(name, got[name], array)
+            tolerance = gradient_tolerance(subject, numbers.name_of(array.dtype))
+            check = GradientCheck(oracle, label, upstream, got[name], tolerance)
+            subject.slack_elements += check.run(f"{name} from {source}")
 
 
-class _Differences:
-    """A few dense directions screen a whole gradient; only if they object is each element tried."""
-
-    def __init__(self, oracle: Oracle, case: Case) -> None:
-        self.oracle, self._case = oracle, case
-        self.all_pass: bool | None = None
-        self._screens: dict[str, list[tuple[Array, Observation]]] = {}
-
-    def judge(
-        self, label: str, got: Array, upstream: Observation, tolerance: Tolerance, name: str
-    ) -> None:
-        finite = np.isfinite(got)
-        typical = root_mean_square(got[finite])
-        # Rounding errors add up along a direction as the root of its length.
-        allowed = 0.5 * np.sqrt(got.size) * (tolerance.atol + tolerance.rtol * typical)
-        if finite.all() and all(
-            abs(np.vdot(got, direction) - _weighted(slopes, upstream)) <= allowed
-            for direction, slopes in self._screen(label)
-        ):
-            return
-        indices = list(np.ndindex(got.shape))
-        for start in range(0, len(indices), CHUNK):
-            chunk = indices[start : start + CHUNK]
-            true = np.array([self._element(label, index, upstream, {}) for index in chunk])
-            errors = np.nan_to_num(np.abs([got[index] for index in chunk] - true), nan=np.inf)
-            limits = allowance(true, tolerance, typical)
-            for at in np.argsort(-errors / limits):
-                if errors[at] <= limits[at]:
-                    break
-                limit = limits[at] + self._slack(label, chunk[at], upstream, true[at])
-                if errors[at] > limit:
-                    raise mismatch(name, chunk[at], got[chunk[at]], true[at], limit)
-
-    def _screen(self, label: str) -> list[tuple[Array, Observation]]:
-        if label not in self._screens:
-            shape, rng = self.oracle.inputs[label].shape, self._case.rng(2)
-            directions = [
-                rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape) for _ in range(DIRECTIONS)
-            ]
-            self._screens[label] = [(d, self._slopes(label, d, {})) for d in directions]
-        return self._screens[label]
-
-    def _slopes(self, label: str, direction: Array, at: Mapping[str, Array]) -> Observation:
-        centre = widen(at.get(label, self.oracle.inputs[label]))
-        above, below = (
-            self.oracle.evaluate({**at, label: np.asarray(centre + step * direction)})
-            for step in (STEP, -STEP)
-        )
-        floats = (name for name in above if above[name].dtype.kind == "f")
-        return {name: np.ma.filled((above[name] - below[name]) / (2 * STEP), 0) for name in floats}
-
-    def _element(
-        self, label: str, index: tuple[int, ...], upstream: Observation, at: Mapping[str, Array]
-    ) -> float:
-        direction = np.zeros(self.oracle.inputs[label].shape)
-        direction[index] = 1
-        return _weighted(self._slopes(label, direction, at), upstream)
-
-    def _slack(
-        self, label: str, index: tuple[int, ...], upstream: Observation, true: float
-    ) -> float:
-        """Large where rounding can put a kernel on the other side of a clamp or a relu."""
-        points = (self.oracle.nudged(trial, ulps=2) for trial in range(NUDGES))
-        moves = (abs(self._element(label, index, upstream, point) - true) for point in points)
-        return SLACK_FACTOR / 2 * max(moves)
+def _has_gradient(subject: Subject) -> bool:
+    """An op of stock TensorFlow that no plugin declares needs one only if TensorFlow has one."""
+    op = subject.schema.name
+    if not subject.is_declared and hasattr(tf.raw_ops, op) and not _tf_private.has_gradient(op):
+        return False
+    return subject.kernel.has_gradient
 
 
-def _weighted(slopes: Observation, upstream: Observation) -> float:
-    return float(sum(np.vdot(widen(weights), slopes[label]) for label, weights in upstream.items()))
+def _is_judged(subject: Subject, input_name: str) -> bool:
+    return subject.spec.differentiable and input_name not in subject.spec.without_gradient
+
+
+def _large_recipes(subject: Subject) -> Iterator[Recipe]:
+    count = None if subject.is_full else subject.scaled(QUICK_LARGE_CASES)
+    yield from itertools.islice(subject.sampler.vector_sizes(), count)
+    if subject.is_full or subject.is_generated:
+        yield from itertools.islice(subject.sampler.long(), None if subject.is_full else 1)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from opdock import Schema, SchemaError
 from opdock_conformance import execution
-from opdock_conformance.checks.probe import Probe, few, rich
+from opdock_conformance.checks.check import Check
 from opdock_conformance.compare import Failure
 from opdock_conformance.oracle import Oracle
 from opdock_conformance.sampling import mistakes
@@ -18,15 +18,17 @@ from opdock_conformance.subject import Subject
 QUICK_TRACED_MISTAKES = 10
 
 
-def probes(subject: Subject) -> Iterator[Probe]:
-    args = subject.schema.input_args.values()
-    kinds = {"shapes": mistakes.of_shapes, "dtypes": mistakes.of_dtypes} if args else {}
+def checks(subject: Subject) -> Iterator[Check]:
+    args, sampler = subject.schema.input_args.values(), subject.sampler
+    if not subject.is_declared or not args:
+        return
+    kinds = {"shapes": mistakes.of_shapes, "dtypes": mistakes.of_dtypes}
     if any(arg.within or arg.size for arg in args):
         kinds["values"] = mistakes.of_values
     for name, kind in kinds.items():
-        yield Probe(f"inputs.{name}", functools.partial(_eager, kind=kind), few)
+        yield Check(f"inputs.{name}", functools.partial(_eager, kind=kind), sampler.few)
     if any(not arg.resource and not arg.size for arg in args):
-        yield Probe("inputs.traced", _traced, rich, traces=True)
+        yield Check("inputs.traced", _traced, sampler.traced, traces=True)
 
 
 def expect_refusal(mistake: Mistake, error: type[Exception], run: Callable[[], object]) -> None:
@@ -42,8 +44,7 @@ def expect_refusal(mistake: Mistake, error: type[Exception], run: Callable[[], o
 
 
 def _eager(subject: Subject, case: Case, kind: Callable[[Schema, Case], Iterator[Mistake]]) -> None:
-    builder = subject.builder(case.attrs)
-    valid = execution.Feed(builder, case.inputs, subject.device)
+    valid = execution.feed(subject, case)
     for mistake in kind(subject.schema, case):
         if mistake.is_refused:
             wrong = valid.replacing(mistake.arg, mistake.case.inputs[mistake.arg.name])
@@ -53,14 +54,14 @@ def _eager(subject: Subject, case: Case, kind: Callable[[Schema, Case], Iterator
         elif all(a.size for a in mistake.arg.elements(mistake.case.inputs[mistake.arg.name])):
             try:
                 Oracle(subject, mistake.case).evaluate({})
-                execution.eager(builder, mistake.case.inputs, subject.device)
+                execution.eager(execution.feed(subject, mistake.case))
             except Exception as error:
                 raise Failure(f"the schema allows {mistake.what}, but: {error}") from None
 
 
 def _traced(subject: Subject, case: Case) -> None:
-    """With not even ranks known, the graph's own assertions must stand guard."""
-    feed = execution.Feed(subject.builder(case.attrs), case.inputs, subject.device)
+    """With not even ranks known, the graph's own assertions must refuse each mistake."""
+    feed = execution.feed(subject, case)
     function = feed.function("nothing")
     function(feed.tensors)
     of_shapes = list(mistakes.of_shapes(subject.schema, case))

@@ -5,60 +5,99 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from opdock.extend.tensorflow import has_xla_compiler
+from opdock.extend.testing import numbers
 from opdock_conformance import execution
 from opdock_conformance.checks import gradients, values
-from opdock_conformance.checks.probe import Probe, Skip, rich
-from opdock_conformance.compare import Observation, compare_all
+from opdock_conformance.checks.check import Check, Skip
+from opdock_conformance.compare import (
+    Observation,
+    allowance,
+    compare_all,
+    compare_within,
+    result_of,
+)
 from opdock_conformance.oracle import Oracle
-from opdock_conformance.sampling.cases import Case, redraw
+from opdock_conformance.sampling.cases import Case, Recipe
+from opdock_conformance.sampling.declared import DeclaredSampler
 from opdock_conformance.subject import Subject
+from opdock_conformance.verdict import check_results
 
-Mode = Callable[..., Observation]
+Mode = Callable[[execution.Feed, execution.Upstream], Observation]
+
+_CALLS_PYTHON = "the kernel calls Python, so no other process can run its SavedModel"
 
 
-def probes(subject: Subject) -> Iterator[Probe]:
-    yield Probe("modes.function", _function, rich, traces=True)
+def checks(subject: Subject) -> Iterator[Check]:
+    sampler, kernel = subject.sampler, subject.kernel
+    yield Check("modes.function", _function, sampler.traced, traces=True)
+    # One node of TensorFlow's own is the same node in each mode, and XLA has kernels of its own.
+    is_plain_node = kernel.is_native and not subject.is_declared
+    if is_plain_node and not subject.is_full:
+        return
     # A quick run traces one case in each mode, so they start at different ones.
-    for name, mode, start in (
-        ("session", execution.session, 1),
-        ("xla", execution.xla, 0),
-        ("saved_model", execution.saved_model, 2),
-    ):
-        if name != "xla" or subject.kernel.xla:
-            run = functools.partial(_in_mode, mode=mode)
-            yield Probe(f"modes.{name}", run, functools.partial(rich, start=start), traces=True)
-    if subject.takes_extremes:
-        yield Probe("modes.large", _of_known_sizes, lambda _, recipes: recipes.large([33]))
+    yield _in_mode_check(subject, "session", execution.session, start=1)
+    if kernel.xla and not is_plain_node:
+        yield _in_mode_check(subject, "xla", _xla, start=0)
+    yield _in_mode_check(subject, "saved_model", _saved_model(subject), start=2)
+    is_low_precision = numbers.is_low_precision(subject.dtype)
+    if subject.is_full and isinstance(sampler, DeclaredSampler) and not is_low_precision:
+        large = functools.partial(sampler.recipes("modes.large").large, [33])
+        yield Check("modes.large", _of_known_sizes, large)
 
 
-def _in_mode(subject: Subject, case: Case, mode: Mode) -> None:
-    builder = subject.builder(case.attrs)
-    run = functools.partial(mode, builder, case.inputs, subject.device)
-    try:
-        _agree(subject, case, run, with_gradients=subject.is_full)
-    except execution.CallsPython:  # Loaded in this process it would pass, and prove nothing.
-        raise Skip("the kernel calls Python, so no other process can run its SavedModel") from None
+def _in_mode_check(subject: Subject, name: str, mode: Mode, start: int) -> Check:
+    def recipes() -> list[Recipe]:
+        traced = subject.sampler.traced()
+        return traced[start:] + traced[:start]
+
+    def run(subject: Subject, case: Case) -> None:
+        feed = execution.feed(subject, case)
+        _agree(subject, case, functools.partial(mode, feed), with_gradients=subject.is_full)
+
+    return Check(f"modes.{name}", run, recipes, traces=True)
+
+
+def _xla(feed: execution.Feed, upstream: execution.Upstream) -> Observation:
+    if not has_xla_compiler(feed.device):
+        raise Skip("the device has no XLA compiler")
+    return execution.xla(feed, upstream)
+
+
+def _saved_model(subject: Subject) -> Mode:
+    """Where loading in this process would pass and prove nothing, the check is skipped."""
+
+    def round_trip(feed: execution.Feed, upstream: execution.Upstream) -> Observation:
+        if subject.kernel.calls_python:
+            raise Skip(_CALLS_PYTHON)
+        if not subject.kernel.stock_ops:
+            raise Skip("the kernel is no stock op, so stock TensorFlow cannot load its SavedModel")
+        try:
+            return execution.saved_model(feed, upstream)
+        except execution.CallsPython:
+            raise Skip(_CALLS_PYTHON) from None
+
+    return round_trip
 
 
 def _function(subject: Subject, case: Case) -> None:
-    """One trace, with unknown sizes, serves a second case whose sizes all differ."""
-    feed = execution.Feed(subject.builder(case.attrs), case.inputs, subject.device)
+    """One trace, with unknown sizes, also serves a second case of other sizes where it can."""
+    feed = execution.feed(subject, case)
     function = feed.function("ranks")
     _agree(subject, case, functools.partial(feed.observe, function), with_gradients=True)
     if any(arg.resource or arg.size or arg.count for arg in subject.schema.input_args.values()):
         return
-    other = redraw(subject, case, 1, sizes={name: n + 1 for name, n in case.recipe.sizes.items()})
+    other = subject.sampler.resized(case)
     if other and other.attrs == case.attrs:
-        other_feed = execution.Feed(feed.builder, other.inputs, subject.device)
+        other_feed = execution.feed(subject, other)
         if other_feed.signature("ranks") == feed.signature("ranks"):
-            _agree(
-                subject, other, functools.partial(other_feed.observe, function), with_gradients=True
-            )
+            run = functools.partial(other_feed.observe, function)
+            _agree(subject, other, run, with_gradients=True)
 
 
 def _of_known_sizes(subject: Subject, case: Case) -> None:
     """A kernel may choose another way to run when a graph tells it that a size is large."""
-    feed = execution.Feed(subject.builder(case.attrs), case.inputs, subject.device)
+    feed = execution.feed(subject, case)
     run = functools.partial(feed.observe, feed.function("sizes"))
     _agree(subject, case, run, with_gradients=True)
 
@@ -70,23 +109,34 @@ def _agree(
     with_gradients: bool,
 ) -> None:
     oracle = Oracle(subject, case)
-    upstream = gradients.upstream_of_all(subject, case, oracle.expected) if with_gradients else {}
-    run_eagerly = functools.partial(
-        execution.eager, subject.builder(case.attrs), case.inputs, subject.device
+    # Tracing a backward pass is slow, and for an op with no declaration it is TensorFlow's work.
+    is_wanted = with_gradients and (
+        subject.is_declared or subject.is_full or not subject.kernel.is_native
     )
+    upstream = gradients.upstream_for(oracle) if is_wanted else {}
     try:
-        eager = run_eagerly(upstream)
+        eager = execution.eager(execution.feed(subject, case), upstream)
     except LookupError:  # The gradients' own check reports that there is none.
         upstream = {}
-        eager = run_eagerly(upstream)
+        eager = execution.eager(execution.feed(subject, case))
 
     got = run(upstream)
-    results = {
-        label: np.ma.masked_array(eager[label], np.ma.getmaskarray(expected))
-        for label, expected in oracle.expected.items()
-        if eager[label].shape == expected.shape
-    }
-    compare_all(got, results, functools.partial(values.between_modes, subject), oracle.slack)
+    if subject.spec.compare is None:
+        _check_same_results(oracle, got, eager)
+    else:  # Several answers may be right, or the op's own comparison may be the stricter.
+        check_results(oracle, got)
     names = (execution.gradient_label(label) for label in oracle.inputs)
     slopes = {name: eager[name] for name in names if name in eager}
     compare_all(got, slopes, functools.partial(gradients.gradient_tolerance, subject))
+
+
+def _check_same_results(oracle: Oracle, got: Observation, eager: Observation) -> None:
+    for label, expected in oracle.expected.items():
+        if eager[label].shape != expected.shape:
+            continue  # The check of shapes reports that.
+        wanted = np.ma.masked_array(eager[label], np.ma.getmaskarray(expected))
+        dtype, allowed = numbers.name_of(wanted.dtype), np.zeros(())
+        if numbers.is_inexact(dtype):
+            allowed = allowance(numbers.widen(wanted), values.between_modes(oracle.subject, dtype))
+        slack = functools.partial(oracle.slack, label)
+        compare_within(label, result_of(got, label), wanted, allowed, slack=slack)

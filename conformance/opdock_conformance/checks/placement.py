@@ -2,91 +2,79 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
-from opdock_conformance import devices, execution
+from opdock_conformance import devices, execution, traces
 from opdock_conformance.checks import gradients
-from opdock_conformance.checks.probe import Probe, Skip, few, rich
-from opdock_conformance.compare import Failure, Observation
+from opdock_conformance.checks.check import Check, Skip
+from opdock_conformance.compare import Failure, Observation, arg_name
 from opdock_conformance.sampling.cases import Case
 from opdock_conformance.subject import Subject
 
 
-def probes(subject: Subject) -> Iterator[Probe]:
-    yield Probe("placement.eager", _eager, few)
-    yield Probe("placement.graph", _graph, rich, traces=True)
+def checks(subject: Subject) -> Iterator[Check]:
+    yield Check("placement.eager", _eager, subject.sampler.few)
+    yield Check("placement.graph", _graph, subject.sampler.traced, traces=True)
 
 
-def on_each_device(subject: Subject, at_most: int | None = None) -> list[Subject]:
-    """The last device first: a kernel that ignores the request tends to land on the first."""
-    names = [subject.device] if subject.options.device else devices.alike(subject.device)[::-1]
+def devices_for(subject: Subject) -> list[str]:
+    """The devices on which placement is checked."""
     if len(tf.config.list_logical_devices()) == 1:
         raise Skip("TensorFlow started with one device, so placement cannot go wrong")
-    return [replace(subject, device=name) for name in names[:at_most]]
+    return traces.devices_to_try(subject)
 
 
-def run_eagerly(feed: execution.Feed, device: str) -> Observation:
-    return _placed(feed, feed.call(feed.tensors), device)
+def run_eagerly(feed: execution.Feed) -> Observation:
+    return _placed(feed, feed.call(feed.tensors))
 
 
-def run_traced(feed: execution.Feed, device: str) -> Observation:
-    made: list[tf.Operation] = []
-
-    def trace(tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        graph = tf.compat.v1.get_default_graph()
-        before = len(graph.get_operations())
-        outputs = feed.call(tensors)
-        made[:] = graph.get_operations()[before:]
-        return outputs
-
-    function = tf.function(trace, autograph=False).get_concrete_function(feed.signature("sizes"))
-    for op in made:
-        if op.type != "Placeholder":
-            _check_node(op.node_def, op.device, device)
-    for definition in function.graph.as_graph_def().library.function:
+def run_traced(trace: traces.Trace) -> Observation:
+    device = trace.feed.device
+    for operation in trace.operations:
+        if operation.type != "Placeholder":
+            _check_node(operation.node_def, operation.device, device)
+    for definition in trace.function.graph.as_graph_def().library.function:
         for node in definition.node_def:
             _check_node(node, node.device or device, device)
     # A function hands its results to its caller's device, wherever they were made.
     with tf.device(device):
-        return _placed(feed, function(feed.tensors), device)
+        return _placed(trace.feed, trace.function(trace.feed.tensors))
 
 
 def _eager(subject: Subject, case: Case) -> None:
-    for placed in on_each_device(subject):
-        feed = execution.Feed(placed.builder(case.attrs), case.inputs, placed.device)
-        run_eagerly(feed, placed.device)
-        if names := {arg.name for arg in gradients.differentiable_outputs(subject)}:
-            _backward(feed, names, placed.device)
+    for device in devices_for(subject):
+        feed = execution.feed(subject, case, device)
+        run_eagerly(feed)
+        # The gradient of an op with no declaration is made of other ops, which a device may lack.
+        if subject.is_declared and (outputs := gradients.differentiable_outputs(subject)):
+            _backward(feed, outputs)
 
 
-def _backward(feed: execution.Feed, names: set[str], device: str) -> None:
+def _backward(feed: execution.Feed, names: list[str]) -> None:
     # The gradients' own check reports one that is missing.
-    with tf.device(device), contextlib.suppress(LookupError):
+    with tf.device(feed.device), contextlib.suppress(LookupError):
         with tf.GradientTape() as tape:
             tape.watch(feed.sources)
             outputs = feed.call(feed.tensors)
-        targets = [t for label, t in outputs.items() if label.partition("[")[0] in names]
+        targets = [tensor for label, tensor in outputs.items() if arg_name(label) in names]
         found = tape.gradient(targets, feed.sources).items()
         labelled = {execution.gradient_label(k): g for k, g in found if isinstance(g, tf.Tensor)}
-        _placed(feed, labelled, device)
+        _placed(feed, labelled)
 
 
 def _graph(subject: Subject, case: Case) -> None:
     is_cpu = tf.DeviceSpec.from_string(subject.device).device_type == "CPU"
-    for placed in on_each_device(subject, at_most=1 if is_cpu and not subject.is_full else None):
-        run_traced(
-            execution.Feed(placed.builder(case.attrs), case.inputs, placed.device), placed.device
-        )
+    for device in devices_for(subject)[: 1 if is_cpu and not subject.is_full else None]:
+        run_traced(traces.with_known_sizes(subject, case, device))
 
 
-def _placed(feed: execution.Feed, outputs: Mapping[str, tf.Tensor], device: str) -> Observation:
+def _placed(feed: execution.Feed, outputs: Mapping[str, tf.Tensor]) -> Observation:
     results = {**outputs, **feed.variables}
     for label, result in results.items():
-        if not devices.same(result.device, device):
-            raise Failure(f"{label} is on {result.device}, expected {device}")
+        if not devices.same(result.device, feed.device):
+            raise Failure(f"{label} is on {result.device}, expected {feed.device}")
     return execution.arrays(results)
 
 

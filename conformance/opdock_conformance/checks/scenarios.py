@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from opdock import Invocation, Scenario, Step
-from opdock_conformance import execution
+from opdock_conformance import execution, traces
 from opdock_conformance.checks import placement, shapes, state
-from opdock_conformance.checks.probe import Probe
+from opdock_conformance.checks.check import Check
 from opdock_conformance.compare import Failure, Observation, compare_all
-from opdock_conformance.sampling.cases import Case
-from opdock_conformance.sampling.recipes import Recipe, Recipes
+from opdock_conformance.sampling.cases import Case, Recipe
 from opdock_conformance.subject import Subject
 
 Perform = Callable[[Subject, Step], Observation]
@@ -20,34 +20,36 @@ FULL_SEEDS = 5
 QUICK_TRACED_STEPS = 2
 
 
-def probes(subject: Subject) -> Iterator[Probe]:
+def checks(subject: Subject) -> Iterator[Check]:
     scenarios = subject.spec.scenarios
     for scenario in scenarios:
         run = functools.partial(_play, perform=_eager, judges_values=True)
-        yield Probe(f"{scenario.check}.{scenario.name}", run, _recipes_of([scenario]))
+        yield Check(f"{scenario.check}.{scenario.name}", run, _recipes_of(subject, [scenario]))
     if subject.spec.reference or not scenarios:
         return
-    yield Probe("shapes", functools.partial(_play, perform=_shapes), _recipes_of(scenarios))
+    yield Check(
+        "shapes", functools.partial(_play, perform=_shapes), _recipes_of(subject, scenarios)
+    )
     if subject.schema.input_args:
-        run = functools.partial(_play, perform=_sparing_inputs)
-        yield Probe("state.inputs", run, _recipes_of(scenarios))
+        run = functools.partial(_play, perform=_checking_inputs)
+        yield Check("state.inputs", run, _recipes_of(subject, scenarios))
     for name, perform, judges_values in (
         ("shapes.static", _static, False),
         ("modes.function", functools.partial(_in_mode, mode=execution.function), True),
         ("modes.session", functools.partial(_in_mode, mode=execution.session), True),
     ):
-        run = functools.partial(_play, perform=perform, judges_values=judges_values, traces=True)
-        yield Probe(name, run, _recipes_of(scenarios), traces=True)
-    for name, check in (("eager", placement.run_eagerly), ("graph", placement.run_traced)):
+        run = functools.partial(_play, perform=perform, judges_values=judges_values, is_traced=True)
+        yield Check(name, run, _recipes_of(subject, scenarios), traces=True)
+    for name, check in (("eager", placement.run_eagerly), ("graph", _run_traced)):
         run = functools.partial(_placed, run=check)
-        yield Probe(f"placement.{name}", run, _recipes_of(scenarios), traces=True)
+        yield Check(f"placement.{name}", run, _recipes_of(subject, scenarios), traces=True)
 
 
-def _recipes_of(scenarios: Sequence[Scenario]) -> Callable[[Subject, Recipes], list[Recipe]]:
-    def recipes(subject: Subject, _: Recipes) -> list[Recipe]:
+def _recipes_of(subject: Subject, scenarios: Sequence[Scenario]) -> Callable[[], list[Recipe]]:
+    def recipes() -> list[Recipe]:
         first = FULL_SEEDS * subject.options.seed
         seeds = range(first, first + (FULL_SEEDS if subject.is_full else 1))
-        return [Recipe(seed, script=scenario.name) for seed in seeds for scenario in scenarios]
+        return [Recipe(seed, scenario=scenario.name) for seed in seeds for scenario in scenarios]
 
     return recipes
 
@@ -57,16 +59,16 @@ def _play(
     case: Case,
     perform: Perform,
     judges_values: bool = False,
-    traces: bool = False,
+    is_traced: bool = False,
 ) -> None:
     """The subject's own steps go through `perform`, and all others run eagerly."""
-    scenario = next(s for s in subject.spec.scenarios if s.name == case.recipe.script)
+    scenario = next(s for s in subject.spec.scenarios if s.name == case.recipe.scenario)
     steps = scenario.steps(np.random.default_rng(case.recipe.seed))
     own = [i for i, step in enumerate(steps) if step.op == subject.schema.name]
     if not own:
         raise Failure(f"the scenario {scenario.name} has no step of {subject.schema.name}")
     chosen = [i for i in own if not steps[i].raises]
-    if traces and not subject.is_full:
+    if is_traced and not subject.is_full:
         chosen = chosen[:QUICK_TRACED_STEPS]
     with scenario.fresh():
         for index, step in enumerate(
@@ -79,7 +81,7 @@ def _play(
                     compare_all(got, _expected(subject, step), subject.tolerance)
             except Failure as failure:
                 where = f"in step {index + 1} ({step.op}) of {scenario.name}"
-                raise Failure(f"{where}, {failure}", failure.worst) from None
+                raise failure.prefixed(where) from None
     for index in own:
         subject.note(steps[index].attrs)
 
@@ -105,14 +107,14 @@ def _feed(subject: Subject, step: Step) -> execution.Feed:
 
 
 def _in_mode(subject: Subject, step: Step, mode: Callable[..., Observation]) -> Observation:
-    return mode(subject.builder(step.attrs, step.op), step.inputs, subject.device)
+    return mode(_feed(subject, step))
 
 
 _eager = functools.partial(_in_mode, mode=execution.eager)
 
 
-def _sparing_inputs(subject: Subject, step: Step) -> Observation:
-    return state.call_sparing_inputs(_feed(subject, step))
+def _checking_inputs(subject: Subject, step: Step) -> Observation:
+    return state.call_and_check_inputs(_feed(subject, step))
 
 
 def _invocation(subject: Subject, step: Step) -> Invocation:
@@ -129,15 +131,17 @@ def _shapes(subject: Subject, step: Step) -> Observation:
 
 
 def _static(subject: Subject, step: Step) -> Observation:
-    outputs = shapes.built(_feed(subject, step))
+    outputs = traces.Trace.of(_feed(subject, step)).outputs
     shapes.check_declared(_invocation(subject, step), outputs, "static ")
     shapes.check_possible(outputs, _expected(subject, step), "static ")
     return _eager(subject, step)
 
 
-def _placed(
-    subject: Subject, case: Case, run: Callable[[execution.Feed, str], Observation]
-) -> None:
+def _run_traced(feed: execution.Feed) -> Observation:
+    return placement.run_traced(traces.Trace.of(feed))
+
+
+def _placed(subject: Subject, case: Case, run: Callable[[execution.Feed], Observation]) -> None:
     """Every step runs on the device, so the state that they make should be there too."""
-    (placed,) = placement.on_each_device(subject, at_most=1)
-    _play(placed, case, lambda _, step: run(_feed(placed, step), placed.device), traces=True)
+    placed = replace(subject, device=placement.devices_for(subject)[0])
+    _play(placed, case, lambda _, step: run(_feed(placed, step)), is_traced=True)

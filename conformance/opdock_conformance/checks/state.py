@@ -8,41 +8,35 @@ import numpy as np
 import tensorflow as tf
 
 from opdock import SchemaError
-from opdock_conformance import execution
+from opdock.extend.tensorflow import has_xla_compiler
+from opdock.extend.testing import numbers
+from opdock_conformance import execution, traces
 from opdock_conformance.checks import gradients, values
+from opdock_conformance.checks.check import Check
 from opdock_conformance.checks.inputs import expect_refusal
-from opdock_conformance.checks.probe import Probe, few, rich
-from opdock_conformance.compare import EXACT, Failure, Observation, compare, compare_all, widen
+from opdock_conformance.compare import EXACT, Failure, Observation, arg_name, compare, compare_all
 from opdock_conformance.oracle import NUDGES, Oracle
 from opdock_conformance.sampling import mistakes
-from opdock_conformance.sampling.cases import Case, redraw
-from opdock_conformance.sampling.recipes import Recipe, Recipes
+from opdock_conformance.sampling.cases import Case
 from opdock_conformance.subject import Subject
+from opdock_conformance.variables import with_variables
+from opdock_conformance.verdict import check_results
 
 STEPS = 3
 
 
-def probes(subject: Subject) -> Iterator[Probe]:
-    if subject.schema.input_args:
-        yield Probe("state.inputs", _inputs, few)
-    if subject.schema.input_args and subject.schema.output_args:
-        yield Probe("state.overlap", _overlap, lambda _, recipes: [recipes.default()])
-    if subject.schema.changed_inputs:
-        yield Probe("state.steps", _steps, _step_recipes, every_dtype=True)
-        yield Probe("state.snapshot", _snapshot, few)
-        yield Probe("state.refusal", _refusal, rich, traces=True)
-        yield Probe("state.order", _order, rich, traces=True)
-
-
-def _step_recipes(subject: Subject, recipes: Recipes) -> Iterator[Recipe]:
-    yield recipes.default()
-    if subject.is_thorough:
-        yield from recipes.each_value()
-        yield from recipes.random(2)
-
-
-def _feed(subject: Subject, case: Case) -> execution.Feed:
-    return execution.Feed(subject.builder(case.attrs), case.inputs, subject.device)
+def checks(subject: Subject) -> Iterator[Check]:
+    schema, sampler = subject.schema, subject.sampler
+    if schema.input_args:
+        yield Check("state.inputs", _inputs, sampler.few)
+    if schema.input_args and schema.output_args:
+        yield Check("state.overlap", _overlap, lambda: sampler.few()[:1])
+    if schema.changed_inputs:
+        yield Check("state.steps", _steps, sampler.steps, every_dtype=True)
+        yield Check("state.snapshot", _snapshot, sampler.few)
+        if subject.is_declared:
+            yield Check("state.refusal", _refusal, sampler.traced, traces=True)
+        yield Check("state.order", _order, sampler.traced, traces=True)
 
 
 @contextlib.contextmanager
@@ -50,7 +44,7 @@ def _during(when: str) -> Iterator[None]:
     try:
         yield
     except Failure as failure:
-        raise Failure(f"{when}, {failure}", failure.worst) from None
+        raise failure.prefixed(when) from None
 
 
 def _unchanged(tensors: Mapping[str, tf.Tensor], before: Observation) -> None:
@@ -59,12 +53,13 @@ def _unchanged(tensors: Mapping[str, tf.Tensor], before: Observation) -> None:
 
 
 def _inputs(subject: Subject, case: Case) -> None:
-    call_sparing_inputs(_feed(subject, case))
+    call_and_check_inputs(execution.feed(subject, case))
 
 
-def call_sparing_inputs(feed: execution.Feed) -> Observation:
-    changed = feed.builder.schema.changed_inputs
-    kept = {k: v for k, v in feed.variables.items() if k.partition("[")[0] not in changed}
+def call_and_check_inputs(feed: execution.Feed) -> Observation:
+    """Call the op, and raise if it changed an input that it does not declare as changed."""
+    changed = with_variables(feed.builder.schema).changed_inputs
+    kept = {k: v for k, v in feed.variables.items() if arg_name(k) not in changed}
     before = execution.arrays({**feed.tensors, **kept})
     outputs = feed.observe(feed.call)
     with _during("after the call"):
@@ -74,8 +69,9 @@ def call_sparing_inputs(feed: execution.Feed) -> Observation:
 
 def _overlap(subject: Subject, case: Case) -> None:
     """A second call comes before the first one's outputs are used and its gradient is taken."""
-    upstream = gradients.upstream_of_all(subject, case, Oracle(subject, case).expected)
-    first, second = _feed(subject, case), _feed(subject, redraw(subject, case, 1) or case)
+    upstream = gradients.upstream_for(Oracle(subject, case))
+    first = execution.feed(subject, case)
+    second = execution.feed(subject, subject.sampler.redrawn(case, 1) or case)
 
     def overlapping(tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         outputs = first.call(tensors)
@@ -85,7 +81,7 @@ def _overlap(subject: Subject, case: Case) -> None:
         return outputs
 
     try:
-        alone = execution.eager(first.builder, case.inputs, subject.device, upstream)
+        alone = execution.eager(first.anew(), upstream)
     except LookupError:  # The gradients' own check reports that there is none.
         alone, upstream = {}, {}
     slopes = {k: alone[k] for k in map(execution.gradient_label, first.sources) if k in alone}
@@ -96,9 +92,9 @@ def _overlap(subject: Subject, case: Case) -> None:
 
 def _steps(subject: Subject, case: Case) -> None:
     """Each step is judged from the state that the kernel's last one left."""
-    feed = _feed(subject, case)
+    feed = execution.feed(subject, case)
     for step in range(STEPS):
-        fresh = (step and redraw(subject, case, step)) or case
+        fresh = subject.sampler.redrawn(case, step) or case
         before = execution.arrays(feed.variables)
         arguments = feed.arguments(before)
         args = subject.schema.input_args.items()
@@ -108,14 +104,14 @@ def _steps(subject: Subject, case: Case) -> None:
         )
         oracle, got = Oracle(subject, current), stepping.observe(stepping.call)
         with _during(f"in step {step + 1}"):
-            values.check_results(subject, oracle, got)
+            check_results(oracle, got)
             for label, array in before.items():
                 _check_untouched(oracle, label, array, got[label])
 
 
 def _check_untouched(oracle: Oracle, label: str, before: np.ndarray, after: np.ndarray) -> None:
-    """What the reference leaves as it was, the kernel may not even round."""
-    stays = np.asarray(oracle.expected[label] == widen(before))
+    """Elements that the reference does not change must keep their exact value."""
+    stays = np.asarray(oracle.expected[label] == numbers.widen(before))
     if (stays & (after != before)).any():
         for trial in range(NUDGES):  # Not those that stay by a narrow margin, as in a maximum.
             nudged = oracle.nudged(trial, ulps=4)
@@ -124,7 +120,7 @@ def _check_untouched(oracle: Oracle, label: str, before: np.ndarray, after: np.n
 
 
 def _snapshot(subject: Subject, case: Case) -> None:
-    feed = _feed(subject, case)
+    feed = execution.feed(subject, case)
     before = execution.arrays(feed.variables)
     read = {label: variable.read_value() for label, variable in feed.variables.items()}
     feed.call(feed.tensors)
@@ -133,7 +129,8 @@ def _snapshot(subject: Subject, case: Case) -> None:
 
 
 def _refusal(subject: Subject, case: Case) -> None:
-    schema, feed = subject.schema, _feed(subject, case)
+    schema, trace = subject.schema, traces.with_known_sizes(subject, case)
+    feed = trace.feed
     before = execution.arrays(feed.variables)
     of_values = [m for m in mistakes.of_values(schema, case) if m.is_refused]
     for mistake in (
@@ -147,13 +144,13 @@ def _refusal(subject: Subject, case: Case) -> None:
     with _during("after refused calls"):
         _unchanged(feed.variables, before)
 
-    functions = {"a tf.function": feed.function("sizes")}
-    if subject.kernel.xla:
+    functions = {"a tf.function": trace.function}
+    if subject.kernel.xla and has_xla_compiler(feed.device):
         functions["XLA, which cannot raise,"] = feed.function("sizes", jit_compile=True)
     for where, function in functions.items():
         for mistake in (m for m in of_values if m.arg.within):
             wrong = feed.replacing(mistake.arg, mistake.case.inputs[mistake.arg.name])
-            with contextlib.suppress(tf.errors.InvalidArgumentError), tf.device(subject.device):
+            with contextlib.suppress(tf.errors.InvalidArgumentError), tf.device(feed.device):
                 function(wrong.tensors)
             with _during(f"in {where} after {mistake.what}"):
                 _unchanged(feed.variables, before)
@@ -175,7 +172,7 @@ def _order(subject: Subject, case: Case) -> None:
         feed.call(tensors)
         return reads
 
-    eager, traced = _feed(subject, case), _feed(subject, case)
+    eager, traced = execution.feed(subject, case), execution.feed(subject, case)
     expected = eager.observe(functools.partial(program, eager))
     got = traced.observe(tf.function(lambda tensors: program(traced, tensors), autograph=False))
     with _during("inside a tf.function"):

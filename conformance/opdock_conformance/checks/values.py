@@ -1,62 +1,109 @@
-"""Outputs and changed variables, against the reference."""
+"""Outputs and changed variables, compared with the reference's."""
 
 from collections.abc import Iterator
 
 from opdock import Tolerance
+from opdock.extend.testing import numbers
 from opdock_conformance import execution
-from opdock_conformance.checks.probe import Probe, few
-from opdock_conformance.compare import Failure, Observation, compare_all
+from opdock_conformance.checks.check import Check
+from opdock_conformance.compare import Failure, Observation
 from opdock_conformance.oracle import Oracle
-from opdock_conformance.sampling.cases import Case, redraw
-from opdock_conformance.sampling.recipes import Recipe, Recipes
+from opdock_conformance.sampling.cases import Case
 from opdock_conformance.subject import Subject
+from opdock_conformance.verdict import check_results
+
+RACE_RUNS = 4
 
 
-def probes(subject: Subject) -> Iterator[Probe]:
-    yield Probe("values", _values, _recipes, every_dtype=True)
-    yield Probe("values.repeat", _repeat, few)
+def checks(subject: Subject) -> Iterator[Check]:
+    sampler, inputs = subject.sampler, subject.schema.input_args.values()
+    yield Check("values", _values, sampler.values, every_dtype=True, every_variant=True)
+    yield Check("values.repeat", _repeat, sampler.few)
+    # Another float type changes the arithmetic, where another index type changes only the reading.
+    varies_a_float = any(map(numbers.is_inexact, subject.types.values()))
+    yield Check(
+        "values.edges",
+        _values,
+        sampler.edges,
+        version=2,
+        every_dtype=True,
+        every_variant=varies_a_float or _changes_the_output_type(subject),
+        may_be_empty=True,
+    )
+    if any(map(subject.is_inexact, inputs)):
+        yield Check(
+            "values.special",
+            _values,
+            sampler.special,
+            version=2,
+            every_dtype=True,
+            every_variant=varies_a_float,
+            may_be_empty=True,
+        )
+    yield Check(
+        "values.sizes",
+        _values,
+        sampler.vector_sizes,
+        version=2,
+        every_dtype=True,
+        may_be_empty=True,
+    )
+    is_low_precision = numbers.is_low_precision(subject.dtype) or any(
+        map(numbers.is_low_precision, subject.types.values())
+    )
+    yield Check(
+        "values.long",
+        _values,
+        sampler.long,
+        version=2,
+        every_dtype=is_low_precision,
+        every_variant=is_low_precision or subject.dtype == "float32",
+        may_be_empty=True,
+    )
+    yield Check("values.threads", _races, sampler.sharded, version=2, may_be_empty=True)
 
 
-def check_results(subject: Subject, oracle: Oracle, got: Observation) -> None:
-    compare_all(got, oracle.expected, subject.tolerance, oracle.slack)
+def observed(subject: Subject, case: Case) -> tuple[Oracle, Observation]:
+    """The reference's side of a case and the kernel's results. `shapes` may have run it before."""
+    earlier: tuple[Oracle, Observation] | None = subject.memo.pop(observation_key(case), None)
+    if earlier and earlier[0].case.recipe == case.recipe:
+        return earlier
+    return Oracle(subject, case), execution.eager(execution.feed(subject, case))
+
+
+def observation_key(case: Case) -> object:
+    return "observation", case.recipe.seed
 
 
 def between_modes(subject: Subject, dtype: str) -> Tolerance:
-    """For two runs of one kernel, which both round."""
+    """The tolerance between two runs of one kernel, which both round."""
     return Tolerance(*(2 * bound for bound in subject.tolerance(dtype)))
 
 
-def _recipes(subject: Subject, recipes: Recipes) -> Iterator[Recipe]:
-    yield from recipes.each_value()
-    yield from recipes.random(2)
-    if subject.is_thorough:
-        yield from recipes.pairs(limit=12)
-        yield from recipes.each_size(1)
-        yield recipes.default("lowest")
-        yield recipes.default("highest")
-        yield from recipes.large([19])
-        yield from recipes.each_special()
-        yield recipes.default("zeros")
-        yield from recipes.random(1, flavor="zeros")
-        if subject.schema.changed_inputs:
-            yield recipes.default("zero_state")
-    if subject.is_full:
-        yield from recipes.random(30, largest=9)
-    if subject.takes_extremes:
-        yield from recipes.large()
-        yield from recipes.random(6, flavor="saturating")
+def _changes_the_output_type(subject: Subject) -> bool:
+    return any(arg.dtype in subject.types for arg in subject.schema.output_args.values())
 
 
 def _values(subject: Subject, case: Case) -> None:
-    got = execution.eager(subject.builder(case.attrs), case.inputs, subject.device)
-    check_results(subject, Oracle(subject, case), got)
+    check_results(*observed(subject, case))
 
 
 def _repeat(subject: Subject, case: Case) -> None:
     """Other data of the same shapes, then the first again: nothing carries over between calls."""
     _values(subject, case)
-    for later in (redraw(subject, case, 1) or case, case):
+    for later in (subject.sampler.redrawn(case, 1) or case, case):
         try:
             _values(subject, later)
         except Failure as failure:
-            raise Failure(f"after an earlier call, {failure}", failure.worst) from None
+            raise failure.prefixed("after an earlier call") from None
+
+
+def _races(subject: Subject, case: Case) -> None:
+    """A race shows only in some runs. Results that equal an earlier run's are not judged again."""
+    oracle, judged = Oracle(subject, case), set()
+    for _ in range(RACE_RUNS):
+        got = execution.eager(execution.feed(subject, case))
+        content = tuple(array.tobytes() for array in got.values())
+        if content not in judged:
+            check_results(oracle, got)
+            judged.add(content)

@@ -1,1 +1,1 @@
-"""Valid and mistaken inputs, made from schemas alone."""
+"""Valid and mistaken inputs, made from an op's declaration or by its sample generator."""

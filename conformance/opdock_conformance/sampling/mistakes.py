@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opdock import Arg, Array, Invocation, Schema, SchemaError
-from opdock_conformance.compare import is_inexact
+from opdock.extend.testing import numbers
 from opdock_conformance.sampling.cases import Case
 
 
@@ -18,17 +18,19 @@ class Mistake(NamedTuple):
     """Some changes, such as one more step of input, leave a call that the schema allows."""
 
 
-def of_shapes(schema: Schema, case: Case) -> Iterator[Mistake]:
-    def resized(_: Arg, array: Array) -> Iterator[tuple[str, Array]]:
-        shape = array.shape
-        shapes = [shape[1:], (*shape, 1), (0, *shape[1:])] if shape else [(1,), (2,), (0,)]
-        for axis in range(len(shape)):
-            shapes += [(*shape[:axis], shape[axis] + by, *shape[axis + 1 :]) for by in (-1, 1)]
-        for wrong in dict.fromkeys(shapes):
-            if wrong != shape and min(wrong, default=0) >= 0:
-                yield f"of shape {wrong} in place of {shape}", np.resize(array, wrong)
+def wrong_shapes(array: Array) -> Iterator[tuple[str, Array]]:
+    """The array with one axis more or less, an empty first axis, or one size off by one."""
+    shape = array.shape
+    shapes = [shape[1:], (*shape, 1), (0, *shape[1:])] if shape else [(1,), (2,), (0,)]
+    for axis in range(len(shape)):
+        shapes += [(*shape[:axis], shape[axis] + by, *shape[axis + 1 :]) for by in (-1, 1)]
+    for wrong in dict.fromkeys(shapes):
+        if wrong != shape and min(wrong, default=0) >= 0:
+            yield f"of shape {wrong} in place of {shape}", np.resize(array, wrong)
 
-    yield from _each_tensor(schema, case, resized)
+
+def of_shapes(schema: Schema, case: Case) -> Iterator[Mistake]:
+    yield from _each_tensor(schema, case, lambda _, array: wrong_shapes(array))
     for name, arg in schema.input_args.items():
         if arg.count and (tensors := list(case.inputs[name])):
             yield _mistake(schema, case, arg, f"{name} with a tensor less", tensors[:-1])
@@ -38,7 +40,7 @@ def of_shapes(schema: Schema, case: Case) -> Iterator[Mistake]:
 def of_dtypes(schema: Schema, case: Case) -> Iterator[Mistake]:
     def cast(_: Arg, array: Array) -> Iterator[tuple[str, Array]]:
         other = "float32" if array.dtype == "float64" else "float64"
-        for dtype in (other, "int32") if is_inexact(array.dtype) else (other,):
+        for dtype in (other, "int32") if numbers.is_inexact(array.dtype) else (other,):
             yield f"of dtype {dtype}", np.ones(array.shape, dtype)
 
     return _each_tensor(schema, case, cast)

@@ -77,8 +77,7 @@ class OpSpec:
     """An `Op` class, which declares the op, or the name of an op that TensorFlow knows."""
     _: KW_ONLY
     reference: Callable[..., Any] | None = None
-    differentiable: bool | Sequence[str] = True
-    """Whether its gradients are judged, or the names of the inputs whose gradients are."""
+    differentiable: bool = True
     prepare: Callable[[Draft], None] | None = None
     scenarios: Sequence[Scenario] = ()
     samples: Callable[[Any], dict[str, Any]] | Sequence[Mapping[str, Any]] | None = None
@@ -89,6 +88,8 @@ class OpSpec:
     The function gets the kernel's outputs, the reference's, and the arguments that it names. It
     fails by raising `AssertionError`. None uses the kit's tolerance for each dtype.
     """
+    without_gradient: Sequence[str] = ()
+    """Float inputs of a differentiable op that have no gradient, such as a size or a bound."""
     valid_types: Callable[[Mapping[str, str]], bool] | None = None
     """Which values of the type attributes go together, where TensorFlow's table allows more."""
     largest: Mapping[str, int] | None = None

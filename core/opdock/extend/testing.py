@@ -1,5 +1,6 @@
 """The part of `opdock.extend` that drives sample generators and comparisons."""
 
+from opdock.declaration.naming import free_name
 from opdock.testing import numbers
 from opdock.testing.comparisons import Expectation
 from opdock.testing.domains import Values
@@ -15,6 +16,7 @@ __all__ = [
     "Request",
     "Values",
     "excess",
+    "free_name",
     "mismatch_at",
     "numbers",
     "show",

@@ -89,9 +89,9 @@ class Domain:
         reach = 2 if self.has_ties or values == "ties" else 100 if values == "large" else 11
         centre = min(max(0, low), high)
         near_zero = (max(low, centre - reach), min(high, centre + reach + 1))
-        drawn: Array = rng.integers(*near_zero, size=count, dtype=dtype, endpoint=True)  # type: ignore[call-overload]
+        drawn: Array = rng.integers(*near_zero, size=count, dtype=dtype, endpoint=True)
         if values in ("extreme", "special"):
-            anywhere = rng.integers(low, high, size=count, dtype=dtype, endpoint=True)  # type: ignore[call-overload]
+            anywhere = rng.integers(low, high, size=count, dtype=dtype, endpoint=True)
             # Shifted, so that every magnitude is as likely as every other.
             anywhere >>= rng.integers(limits.bits, size=count).astype(dtype)
             edges = [v for v in (low, low + 1, -1, 0, 1, high - 1, high) if low <= v <= high]

@@ -73,7 +73,7 @@ def mismatch_at(
 ) -> Mismatch:
     """The mismatch at this index of the flattened result."""
     position = tuple(int(i) for i in np.unravel_index(flat, got.shape))
-    actual, wanted = (np.asarray(np.ma.getdata(a)[(*position, ...)]) for a in (got, expected))
+    actual, wanted = (np.ravel(np.ma.getdata(a))[flat : flat + 1] for a in (got, expected))
     if not numbers.is_inexact(got.dtype):
         with np.errstate(all="ignore"):
             return Mismatch(name, position, actual.item(), wanted.astype(got.dtype).item(), 0.0)

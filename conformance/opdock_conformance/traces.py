@@ -1,0 +1,53 @@
+"""The trace with known sizes, which the checks of shapes, placement and refusal share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from opdock_conformance import devices, execution
+from opdock_conformance.sampling.cases import Case
+from opdock_conformance.subject import Subject
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A concrete function that builds the op's Inst and returns its outputs."""
+
+    feed: execution.Feed
+    function: Any
+    outputs: Mapping[str, tf.Tensor]
+    """The Inst's own outputs, with their static shapes."""
+    operations: list[tf.Operation]
+    """Those that building the Inst added."""
+
+    @classmethod
+    def of(cls, feed: execution.Feed) -> "Trace":
+        outputs: dict[str, tf.Tensor] = {}
+        operations: list[tf.Operation] = []
+
+        def build(tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+            graph = tf.compat.v1.get_default_graph()
+            before = len(graph.get_operations())
+            outputs.update(feed.labelled(feed.builder.build(**feed.arguments(tensors))))
+            operations[:] = graph.get_operations()[before:]
+            return dict(outputs)
+
+        traced = tf.function(build, autograph=False)
+        return cls(feed, traced.get_concrete_function(feed.signature("sizes")), outputs, operations)
+
+
+def devices_to_try(subject: Subject) -> list[str]:
+    """The last device first: a kernel that ignores the request tends to land on the first."""
+    return [subject.device] if subject.options.device else devices.alike(subject.device)[::-1]
+
+
+def with_known_sizes(subject: Subject, case: Case, device: str | None = None) -> Trace:
+    """The case's trace for a device, by default the first to try."""
+    device = device or devices_to_try(subject)[0]
+    key = ("trace", device, case.recipe.seed)
+    if key not in subject.memo or subject.memo[key][0] != case.recipe:
+        subject.memo[key] = case.recipe, Trace.of(execution.feed(subject, case, device))
+    trace: Trace = subject.memo[key][1]
+    return trace
