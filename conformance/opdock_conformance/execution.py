@@ -120,6 +120,26 @@ class Feed:
         return arrays({**outputs, **self.variables, **_gradients(self.sources, gradients)})
 
 
+class DirectFeed(Feed):
+    """Calls the kernel of an op with no declaration itself. A builder would add only time."""
+
+    def __init__(self, subject: Subject, case: Case) -> None:
+        super().__init__(subject.plain_builder, case.inputs, subject.device)
+        self._kernel, self._keywords = subject.kernel, case.kernel_keywords(subject.schema)
+
+    def call(self, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        handles = {label: variable.handle for label, variable in self.variables.items()}
+        with tf.device(self.device):
+            outputs = self._kernel.fn(**self.arguments({**handles, **tensors}), **self._keywords)
+        return self.labelled(self._schema.structure(outputs))
+
+
+def results(subject: Subject, case: Case) -> Observation:
+    """The outputs and variables after an eager call."""
+    is_plain_node = subject.kernel.is_native and not subject.is_declared
+    return eager(DirectFeed(subject, case) if is_plain_node else feed(subject, case))
+
+
 def feed(subject: Subject, case: Case, device: str | None = None) -> Feed:
     """The case's feed for the subject's kernel, on the subject's device or on another."""
     builder = subject.builder(case.attrs)

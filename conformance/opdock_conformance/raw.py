@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from opdock import Arg, Array
-from opdock.extend.testing import free_name, numbers
+from opdock.extend.testing import numbers
 from opdock_conformance.oracle import Oracle
 from opdock_conformance.subject import Subject
 
@@ -65,6 +65,4 @@ def _call(oracle: Oracle, tensor: Callable[[Arg, Array], Any]) -> Any:
         name: arg.map(lambda array, arg=arg: tensor(arg, array), case.inputs[name])  # type: ignore[misc]
         for name, arg in schema.input_args.items()
     }
-    attrs = case.all_attrs(schema).items()
-    keywords = {free_name(name): value for name, value in attrs if name not in schema.inferred}
-    return oracle.subject.kernel.fn(**inputs, **keywords)
+    return oracle.subject.kernel.fn(**inputs, **case.kernel_keywords(schema))

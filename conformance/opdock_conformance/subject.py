@@ -113,6 +113,11 @@ class Subject:
 
     # Calls.
 
+    @functools.cached_property
+    def plain_builder(self) -> Op:
+        """With this kernel and device, and no attribute set."""
+        return self.builder({})
+
     def builder(self, attrs: Mapping[str, Any], op: str | None = None) -> Op:
         """For another op, its kernel of the same name is used if it has one."""
         name = op or self.schema.name

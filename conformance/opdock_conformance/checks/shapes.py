@@ -67,7 +67,7 @@ def _check_outputs(oracle: Oracle, outputs: Mapping[str, Any], known: str = "") 
 
 
 def _observe(subject: Subject, case: Case) -> tuple[Oracle, Observation]:
-    oracle, got = Oracle(subject, case), execution.eager(execution.feed(subject, case))
+    oracle, got = Oracle(subject, case), execution.results(subject, case)
     _check_outputs(oracle, got)
     return oracle, got
 

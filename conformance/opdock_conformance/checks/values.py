@@ -68,7 +68,7 @@ def observed(subject: Subject, case: Case) -> tuple[Oracle, Observation]:
     earlier: tuple[Oracle, Observation] | None = subject.memo.pop(observation_key(case), None)
     if earlier and earlier[0].case.recipe == case.recipe:
         return earlier
-    return Oracle(subject, case), execution.eager(execution.feed(subject, case))
+    return Oracle(subject, case), execution.results(subject, case)
 
 
 def observation_key(case: Case) -> object:
@@ -102,7 +102,7 @@ def _races(subject: Subject, case: Case) -> None:
     """A race shows only in some runs. Results that equal an earlier run's are not judged again."""
     oracle, judged = Oracle(subject, case), set()
     for _ in range(RACE_RUNS):
-        got = execution.eager(execution.feed(subject, case))
+        got = execution.results(subject, case)
         content = tuple(array.tobytes() for array in got.values())
         if content not in judged:
             check_results(oracle, got)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opdock import Array, Schema
-from opdock.extend.testing import Values, numbers
+from opdock.extend.testing import Values, free_name, numbers
 
 Flavor = Literal["regular", "lowest", "highest", "saturating", "zeros", "zero_state", "nan", "inf"]
 """The kind of values in a case that is drawn from a declaration, besides those of `Values`.
@@ -75,6 +75,14 @@ class Case:
         """The attributes with their defaults, and the type attributes that the inputs imply."""
         defaults = {name: a.default for name, a in schema.attributes.items() if not a.required}
         return {**defaults, **self.with_dtypes(schema)}
+
+    def kernel_keywords(self, schema: Schema) -> dict[str, Any]:
+        """The attributes as a kernel's function takes them."""
+        return {
+            free_name(name): self.attrs.get(name, attr.default)
+            for name, attr in schema.attributes.items()
+            if name not in schema.inferred
+        }
 
     def with_inputs(self, inputs: Mapping[str, Any]) -> "Case":
         return replace(self, inputs={**self.inputs, **inputs})
