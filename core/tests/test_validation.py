@@ -206,7 +206,7 @@ def test_a_call_is_accepted_exactly_when_its_sizes_agree(sizes):
             ops.GRUBlockCell().call(**inputs)
 
 
-@pytest.mark.parametrize("text", ["a.b", "__import__('os')", "a ** 2", "1.5", "*a, b", "a,, b"])
+@pytest.mark.parametrize("text", ["a.b", "__import__('os')", "a ** 2", "1.5", "*a, *b", "a,, b"])
 def test_a_shape_is_only_arithmetic(text):
     with pytest.raises(opdock.PluginError):
         Shape(text)

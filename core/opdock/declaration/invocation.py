@@ -1,4 +1,7 @@
-"""One call of an op, held against its schema. All is known here; `runtime.guards` adds the rest."""
+"""Validates one call of an op against its schema.
+
+Here every shape and value is known. `runtime.guards` extends this to calls that are traced.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +13,8 @@ from opdock.declaration.attrs import TypeAttr
 from opdock.declaration.dtypes import dtype_name
 from opdock.declaration.naming import free_name
 from opdock.declaration.schema import Arg, Schema
-from opdock.declaration.shapes import Dim, Signature, StaticShape, show_shape
+from opdock.declaration.shapes import Signature, StaticShape, show_shape
+from opdock.declaration.sizes import Axis, NamedSizes, axes_of, evaluate, is_known
 from opdock.errors import SchemaError
 
 
@@ -53,14 +57,15 @@ class Invocation:
         self.schema = schema
         self.attrs = dict(attrs)
         """Every attribute, inferred ones too. A rule may work out one that is not `is_set`."""
-        self.sizes: dict[str, Any] = {}
+        self._named = NamedSizes(self._maximum)
+        self.sizes = self._named.values
         """The named sizes. A rule may add some for the outputs' shapes to use."""
         self.reads_values = False
+        """Whether the verdict depends on an input's value, so that it cannot be cached."""
         self.bounds: list[Bounds] = []
         self._set = frozenset(attrs)
         self._operands = operands
-        self._sources: dict[str, str] = {}
-        self._ranks: dict[str, int] = {}
+        self._attr_sources: dict[str, str] = {}
         self._output_shapes: dict[str, Any] = {}
 
     @classmethod
@@ -80,6 +85,7 @@ class Invocation:
         return cls(schema, {**defaults, **attrs, "T": dtype}, {})
 
     def validate(self) -> Self:
+        """Infer the attributes and sizes, and raise `SchemaError` if the call is mistaken."""
         self.attrs = self.schema.complete(self.attrs)
         self._check_counts()
         self._check_dtypes()
@@ -92,6 +98,7 @@ class Invocation:
     # For rules.
 
     def is_set(self, attr: str) -> bool:
+        """Whether the caller set this attribute."""
         return attr in self._set
 
     def shape(self, name: str, index: int | None = None) -> tuple[Any, ...] | None:
@@ -107,6 +114,7 @@ class Invocation:
         return self._known(self._operand(name, index)) if name in self._operands else None
 
     def value(self, name: str, index: int | None = None) -> Any:
+        """The value of an input: an array if it is known, else its tensor."""
         known = self.known_value(name, index)
         return self._operand(name, index).tensor if known is None else known
 
@@ -131,13 +139,14 @@ class Invocation:
         self._output_shapes[name] = self.schema.output_args[name].map(_static, shape)
 
     def refusal(self, message: str) -> SchemaError:
+        """The error for a rule to raise. It names the op."""
         return SchemaError(f"{self.schema.name}: {message}")
 
     # What follows from a valid call.
 
     @property
     def dtype(self) -> str | None:
-        """T, which selects the kernel."""
+        """The value of T, which selects the kernel."""
         dtype = self.attrs.get("T")
         return dtype if isinstance(dtype, str) else None
 
@@ -152,6 +161,7 @@ class Invocation:
 
     @property
     def kernel_attrs(self) -> dict[str, Any]:
+        """The attributes that a kernel receives, by keyword."""
         inferred = self.schema.inferred
         return {free_name(k): value for k, value in self.attrs.items() if k not in inferred}
 
@@ -168,9 +178,8 @@ class Invocation:
     def declared_shape(self, arg: Arg) -> StaticShape:
         """The argument's signature, with the sizes that are known."""
         signature = arg.signature(self.attrs)
-        dims = signature.expand(self._ranks) if signature else None
-        known = self._known_sizes()
-        return None if dims is None else _static([dim and dim(known) for dim in dims])
+        dims = signature.expand(self._named.ranks) if signature else None
+        return None if dims is None else _static(evaluate(dims, self._named.known()))
 
     # The checks.
 
@@ -187,48 +196,56 @@ class Invocation:
             self._infer(arg.count.name, got, arg.name, f"{arg.name} has {got} tensors")
 
     def _check_dtypes(self) -> None:
-        # A variable's dtype cannot give way, so the other inputs take the blame.
+        # Variables go first: their dtype is the one to keep, so a mismatch names the other input.
         for arg in sorted(self.schema.input_args.values(), key=lambda arg: arg.resource is None):
-            for label, operand in () if arg.is_mixed_list else self._labelled(arg):
-                found = f"{label} has dtype {operand.dtype}"
-                attr = self.schema.attributes.get(arg.dtype)
-                allowed = attr.allowed if isinstance(attr, TypeAttr) else (arg.dtype,)
-                if attr and arg.dtype in self.attrs:
-                    self._infer(arg.dtype, operand.dtype, label, found)
-                elif allowed and operand.dtype not in allowed:
-                    raise self.refusal(f"{found}, expected {' or '.join(allowed)}")
-                elif attr:
-                    self._infer(arg.dtype, operand.dtype, label, found)
+            if not arg.is_mixed_list:
+                for label, operand in self._labelled(arg):
+                    self._check_dtype(arg, label, operand.dtype)
+
+    def _check_dtype(self, arg: Arg, label: str, dtype: str) -> None:
+        found = f"{label} has dtype {dtype}"
+        attr = self.schema.attributes.get(arg.dtype)
+        allowed = attr.allowed if isinstance(attr, TypeAttr) else (arg.dtype,)
+        is_bound = attr is not None and arg.dtype in self.attrs
+        if not is_bound and allowed and dtype not in allowed:
+            raise self.refusal(f"{found}, expected {' or '.join(allowed)}")
+        if attr is not None:
+            self._infer(arg.dtype, dtype, label, found)
 
     def _infer(self, attr: str, value: object, source: str, found: str) -> None:
+        """Give an attribute the value that an input implies, or check it against that."""
         if attr not in self.attrs:
-            self.attrs[attr], self._sources[attr] = value, source
+            self.attrs[attr], self._attr_sources[attr] = value, source
         elif self.attrs[attr] != value:
-            origin = self._sources.get(attr, "the attribute")
+            origin = self._attr_sources.get(attr, "the attribute")
             raise self.refusal(f"{found}, expected {attr} = {self.attrs[attr]} from {origin}")
 
     def _check_shapes(self) -> None:
-        self.sizes.update({k: v for k, v in self.attrs.items() if type(v) is int})
+        for name, value in self.attrs.items():
+            if type(value) is int:
+                self._named.bind(name, value, self._attr_sources.get(name, "the attributes"))
         if self.schema.sizes:
             self.sizes.update(self.schema.sizes(self.attrs))
-        shaped = list(self._shaped())
-        for label, operand, signature in shaped:
-            self._check_rank(label, operand, signature)
+        shaped = list(self._shaped_inputs())
+        for given in shaped:
+            self._check_rank(*given)
         for arg in self.schema.input_args.values():
             if arg.size:
                 self._bind_size(arg.name, arg.size.name, arg.size.minimum)
-        self._solve([(label, operand.shape, signature) for label, operand, signature in shaped])
-        self._solve_at_run_time(shaped)
-        for label, operand, signature in shaped:
-            self._check_signature(label, operand, signature)
+        self._named.solve(axis for given in shaped for axis in self._known_axes(*given))
+        self._named.solve(axis for given in shaped for axis in self._run_time_axes(*given))
+        for given in shaped:
+            self._check_signature(*given)
 
-    def _shaped(self) -> Iterator[tuple[str, Operand, Signature]]:
+    def _shaped_inputs(self) -> Iterator[tuple[str, Operand, Signature]]:
+        """Each input tensor whose shape the declaration states."""
         for arg in self.schema.input_args.values():
             if signature := arg.signature(self.attrs):
                 for label, operand in self._labelled(arg):
                     yield label, operand, signature
 
     def _check_rank(self, label: str, operand: Operand, signature: Signature) -> None:
+        """Check an input's rank. The first input with a starred name says how long that is."""
         if operand.shape is None:
             return
         extra = len(operand.shape) - len(signature.dims)
@@ -237,67 +254,38 @@ class Invocation:
                 f"{label} has shape {show_shape(operand.shape)}, expected ({signature.text}), "
                 f"of rank {len(signature.dims)}{' or more' if signature.rest else ''}"
             )
-        if signature.rest and signature.rest not in self._ranks:
-            self._ranks[signature.rest], self._sources[signature.rest] = extra, label
+        if signature.rest and signature.rest not in self._named.ranks:
+            self._named.ranks[signature.rest] = extra
+            self._named.sources[signature.rest] = label
 
     def _bind_size(self, name: str, size: str, minimum: int) -> None:
+        """Take a named size from the value of a scalar input."""
         value = self._scalar(name)
         self.require(value >= minimum, f"{name} is {{}}, expected at least {minimum}", value)
         if size in self.sizes:
             message = f"{name} is {{}}, expected {size} = {{}}"
             self.require(self.equal(value, self.sizes[size]), message, value, self.sizes[size])
         else:
-            self.sizes[size], self._sources[size] = value, name
+            self._named.bind(size, value, name)
 
-    def _solve(self, shapes: list[tuple[str, tuple[Any, ...] | None, Signature]]) -> None:
-        """Name the sizes: bare names first, then any that a linear expression gives away."""
-        seen = [
-            (dim, size, label)
-            for label, shape, signature in shapes
-            for dim, size in zip(
-                signature.expand(self._ranks) or signature.dims, shape or (), strict=False
-            )
-            if dim is not None and size is not None
-        ]
-        seen.sort(key=lambda entry: not entry[0].is_name)
-        while any(self._solve_one(*entry) for entry in seen):
-            pass
-
-    def _solve_one(self, dim: Dim, size: Any, label: str) -> bool:
-        unknown = [name for name in dim.names if name not in self.sizes]
-        if len(unknown) != 1:
-            return False
-        (name,) = unknown
-        if not dim.is_name:
-            offset, step = (dim({**self.sizes, name: trial}) for trial in (0, 1))
-            if isinstance(step - offset, int) and step == offset:
-                return False
-            size = self._at_least((size - offset) // self._at_least(step - offset, 1), 0)
-        self.sizes[name], self._sources[name] = size, label
-        return True
+    def _known_axes(self, label: str, operand: Operand, signature: Signature) -> list[Axis]:
+        if operand.shape is None:
+            return []
+        return axes_of(label, signature.expand(self._named.ranks) or (), operand.shape)
 
     def _check_signature(self, label: str, operand: Operand, signature: Signature) -> None:
-        dims = signature.expand(self._ranks) or ()
-        expected = tuple(dim and dim(self.sizes) for dim in dims)
-        names = [name for dim in signature.dims if dim for name in dim.names]
-        because = self._origins(names)
-        if signature.rest and self._sources[signature.rest] != label:
-            because = ", ".join(
-                filter(None, [because, f"{signature.rest} from {self._sources[signature.rest]}"])
-            )
+        expected = evaluate(signature.expand(self._named.ranks) or (), self.sizes)
+        reasons = [self._named.origins(name for dim in signature.dims if dim for name in dim.names)]
+        if signature.rest and self._named.sources[signature.rest] != label:
+            reasons.append(f"{signature.rest} from {self._named.sources[signature.rest]}")
+        because = ", ".join(reason for reason in reasons if reason)
         self._require_shape(label, operand, expected, f"({signature.text}) = ", because)
 
     def _require_shape(
         self, label: str, operand: Operand, expected: tuple[Any, ...], formula: str, because: str
     ) -> None:
         shape = operand.shape
-        if shape is not None and (
-            len(shape) != len(expected)
-            or any(
-                isinstance(want, int | np.integer) and size not in (None, want)
-                for size, want in zip(shape, expected, strict=True)
-            )
-        ):
+        if shape is not None and not _may_match(shape, expected):
             raise self.refusal(
                 f"{label} has shape {show_shape(shape)}, expected {formula}"
                 f"{show_shape(_static(expected))}{'; ' if because else ''}{because}"
@@ -307,27 +295,12 @@ class Invocation:
         for arg in self.schema.input_args.values():
             if arg.within:
                 low, high = arg.within.low, arg.within.high
-                origins = self._origins([*low.names, *high.names])
+                origins = self._named.origins([*low.names, *high.names])
                 meaning = f" ({low.text} to {high.text}{'; ' if origins else ''}{origins})"
                 bounds = Bounds(self.schema.name, arg, low(self.sizes), high(self.sizes), meaning)
                 self.bounds.append(bounds)
                 for label, operand in self._labelled(arg):
                     self._check_bounds(bounds, label, operand)
-
-    def _origins(self, names: list[str]) -> str:
-        known = self._known_sizes()
-        return ", ".join(
-            f"{name}={known[name]} from {self._sources.get(name, 'the attributes')}"
-            if name in known
-            else f"{name} from {self._sources[name]}"
-            for name in dict.fromkeys(names)
-            if name in self.sizes
-        )
-
-    def _known_sizes(self) -> dict[str, int]:
-        return {
-            k: int(size) for k, size in self.sizes.items() if isinstance(size, int | np.integer)
-        }
 
     def _operand(self, name: str, index: int | None) -> Operand:
         operand: Operand = self._operands[name] if index is None else self._operands[name][index]
@@ -336,7 +309,7 @@ class Invocation:
     def _labelled(self, arg: Arg) -> Iterator[tuple[str, Operand]]:
         return arg.labelled(self._operands[arg.name])
 
-    # Where a traced call differs.
+    # A traced call overrides these, and the checks of shapes.
 
     def _known(self, operand: Operand) -> np.ndarray | None:
         return as_array(operand.tensor)
@@ -344,11 +317,12 @@ class Invocation:
     def _scalar(self, name: str) -> Any:
         return int(self.value(name))
 
-    def _at_least(self, size: Any, minimum: int) -> Any:
+    @staticmethod
+    def _maximum(size: Any, minimum: int) -> Any:
         return max(size, minimum)
 
-    def _solve_at_run_time(self, shaped: list[tuple[str, Operand, Signature]]) -> None:
-        pass
+    def _run_time_axes(self, label: str, operand: Operand, signature: Signature) -> list[Axis]:
+        return []
 
     def _check_bounds(self, bounds: Bounds, label: str, operand: Operand) -> None:
         bounds.check(label, as_array(operand.tensor))
@@ -359,5 +333,13 @@ def as_array(tensor: Any) -> np.ndarray:
     return np.asarray(tensor.__array__())
 
 
+def _may_match(shape: tuple[int | None, ...], expected: tuple[Any, ...]) -> bool:
+    """Whether the ranks are equal, and the sizes wherever both are known."""
+    if len(shape) != len(expected):
+        return False
+    pairs = zip(shape, expected, strict=True)
+    return all(size == wanted for size, wanted in pairs if is_known(size) and is_known(wanted))
+
+
 def _static(shape: Sequence[Any]) -> tuple[int | None, ...]:
-    return tuple(int(size) if isinstance(size, int | np.integer) else None for size in shape)
+    return tuple(int(size) if is_known(size) else None for size in shape)

@@ -9,7 +9,7 @@ from typing import Any
 from opdock.errors import PluginError
 
 StaticShape = tuple[int | None, ...] | None
-"""A shape as far as it is known: None stands for an unknown size, or an unknown rank."""
+"""A shape as far as it is known: None means an unknown size, or an unknown rank."""
 
 _ARITHMETIC = (
     ast.Expression,
@@ -52,11 +52,23 @@ class Dim:
 
 @dataclass(frozen=True)
 class Signature:
-    """A parsed shape. None in `dims` is any size; `rest` names any number of trailing sizes."""
+    """A parsed shape. None in `dims` is any size, and `rest` is the starred name, if any."""
 
     text: str
     dims: tuple[Dim | None, ...]
     rest: str | None
+    after_rest: int = 0
+    """How many of `dims` come after the starred name."""
+
+    @property
+    def leading(self) -> tuple[Dim | None, ...]:
+        """The sizes before the starred name, or all if there is none."""
+        return self.dims[: len(self.dims) - self.after_rest]
+
+    @property
+    def trailing(self) -> tuple[Dim | None, ...]:
+        """The sizes after the starred name."""
+        return self.dims[len(self.dims) - self.after_rest :]
 
     def expand(self, ranks: Mapping[str, int]) -> tuple[Dim | None, ...] | None:
         """One entry per axis, or None while the length of `rest` is unknown."""
@@ -64,7 +76,8 @@ class Signature:
             return self.dims
         if self.rest not in ranks:
             return None
-        return self.dims + tuple(parse_dim(f"{self.rest}_{i}") for i in range(ranks[self.rest]))
+        starred = tuple(parse_dim(f"{self.rest}_{axis}") for axis in range(ranks[self.rest]))
+        return self.leading + starred + self.trailing
 
 
 parse_dim = functools.cache(Dim)
@@ -73,11 +86,16 @@ parse_dim = functools.cache(Dim)
 @functools.cache
 def parse_shape(text: str) -> Signature:
     parts = [part.strip() for part in text.split(",")] if text.strip() else []
-    canonical = ", ".join(parts)
-    rest = parts.pop()[1:] if parts and parts[-1].startswith("*") else None
-    if rest is not None and not rest.isidentifier():
+    dims = tuple(None if p == "?" else parse_dim(p) for p in parts if not p.startswith("*"))
+    starred = [index for index, part in enumerate(parts) if part.startswith("*")]
+    if not starred:
+        return Signature(", ".join(parts), dims, None)
+    if len(starred) > 1:
+        raise PluginError(f"shape {text!r}: expected at most one name with a *")
+    rest = parts[starred[0]].removeprefix("*")
+    if not rest.isidentifier():
         raise PluginError(f"shape {text!r}: expected a name after *")
-    return Signature(canonical, tuple(None if p == "?" else parse_dim(p) for p in parts), rest)
+    return Signature(", ".join(parts), dims, rest, after_rest=len(dims) - starred[0])
 
 
 def show_shape(shape: tuple[Any, ...] | None) -> str:

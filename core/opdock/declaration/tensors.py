@@ -68,7 +68,7 @@ class Conditional:
 class Shape(Conditional):
     """A symbolic shape. Of several, the first that holds counts; with none, any shape fits.
 
-    `""` is a scalar, `?` is any size, and a last entry `*name` is any number of sizes.
+    `""` is a scalar, `?` is any size, and one entry `*name` is any number of sizes.
     """
 
     def __init__(self, text: str, /, **when: object) -> None:

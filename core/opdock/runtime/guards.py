@@ -1,7 +1,7 @@
 """Validation while tracing: what is unknown until run time becomes assertions in the graph."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,23 +11,27 @@ import tensorflow as tf
 from opdock.declaration.invocation import Bounds, Invocation, Operand
 from opdock.declaration.schema import Schema
 from opdock.declaration.shapes import Signature
+from opdock.declaration.sizes import Axis, axes_of, evaluate
 from opdock.runtime import _tf_private, variables
 
 
 class TracedInvocation(Invocation):
-    """The kernel's nodes must wait for `assertions`. A call that is all known adds no node."""
+    """A call that is being traced. The kernel's nodes must wait for its `assertions`.
+
+    If every shape and value is known, validation adds no node.
+    """
 
     def __init__(self, schema: Schema, attrs: Mapping[str, Any], operands: Mapping[str, Any]):
         super().__init__(schema, attrs, operands)
         self.assertions: list[tf.Operation] = []
         self._shape_vectors: dict[int, tf.Tensor] = {}
         self._axes: dict[tuple[int, int], tf.Tensor] = {}
-        self._rests: dict[str, tf.Tensor] = {}
+        self._starred: dict[str, tf.Tensor] = {}
 
     def shape(self, name: str, index: int | None = None) -> tuple[Any, ...] | None:
         operand = self._operand(name, index)
         signature = self.schema.input_args[name].signature(self.attrs)
-        declared = signature.expand(self._ranks) if signature else None
+        declared = signature.expand(self._named.ranks) if signature else None
         dims = declared if operand.shape is None else operand.shape
         return None if dims is None else self._sizes_of(operand, len(dims))
 
@@ -40,20 +44,13 @@ class TracedInvocation(Invocation):
         if not tf.is_tensor(condition):
             super().require(condition, message, *("?" if tf.is_tensor(v) else v for v in values))
             return
-        if _tf_private.inside_xla():
+        if _tf_private.inside_xla():  # XLA drops assertions.
             return
-        texts = f"{self.schema.name}: {message}".split("{}", len(values))
-        data: list[Any] = texts[:1]
-        for value, text in zip(values, texts[1:], strict=True):
-            if tf.is_tensor(value):
-                data += [value, text]
-            else:
-                data[-1] += f"{value}{text}"
+        data = _message_parts(f"{self.schema.name}: {message}", values)
         holds = tf.reduce_all(condition)
         # The strings in a message can only live on a CPU.
         device_type = tf.DeviceSpec.from_string(holds.device).device_type
         with nullcontext() if device_type in (None, "CPU") else tf.device("/device:CPU:0"):
-            data = [item for item in data if tf.is_tensor(item) or item]
             self.assertions.append(tf.raw_ops.Assert(condition=holds, data=data, summarize=8))
 
     def _known(self, operand: Operand) -> np.ndarray | None:
@@ -64,53 +61,54 @@ class TracedInvocation(Invocation):
         value = self.value(name)
         return tf.cast(tf.reshape(value, []), tf.int64) if tf.is_tensor(value) else int(value)
 
-    def _at_least(self, size: Any, minimum: int) -> Any:
+    @staticmethod
+    def _maximum(size: Any, minimum: int) -> Any:
         return tf.maximum(size, minimum) if tf.is_tensor(size) else max(size, minimum)
 
-    def _solve_at_run_time(self, shaped: list[tuple[str, Operand, Signature]]) -> None:
-        self._solve(
-            [
-                (label, self._sizes_of(operand, len(sig.expand(self._ranks) or sig.dims)), sig)
-                for label, operand, sig in shaped
-                if not _is_static(operand)
-            ]
-        )
+    def _run_time_axes(self, label: str, operand: Operand, signature: Signature) -> list[Axis]:
+        if _is_static(operand):
+            return []
+        dims = signature.expand(self._named.ranks)
+        if dims is not None:
+            return axes_of(label, dims, self._sizes_of(operand, len(dims)))
+        first, last = self._outer_sizes(operand, signature)
+        return axes_of(label, signature.dims, first + last)
 
     def _check_signature(self, label: str, operand: Operand, signature: Signature) -> None:
-        if signature.rest is None or signature.rest in self._ranks:
+        starred = signature.rest
+        if starred is None or starred in self._named.ranks:
             super()._check_signature(label, operand, signature)
             return
-        # No input says how many sizes `rest` stands for, so whole vectors are compared.
-        rest = self._shape_vector(operand)[len(signature.dims) :]
-        rest = self._rests.setdefault(signature.rest, rest)
-        source = self._sources.setdefault(signature.rest, label)
-        leading = self._vector(operand, [dim and dim(self.sizes) for dim in signature.dims])
-        expected = tf.concat([leading, rest], 0)
-        self._assert_shape(
-            label, operand, expected, f"({signature.text}) = ", f"{signature.rest} from {source}"
-        )
+        # No input says how many axes the starred name has, so whole vectors are compared.
+        if starred not in self._starred:
+            end = -len(signature.trailing) or None
+            self._starred[starred] = self._shape_vector(operand)[len(signature.leading) : end]
+            self._named.sources[starred] = label
+        first, last = self._outer_sizes(operand, signature)
+        parts = [
+            _vector(evaluate(signature.leading, self.sizes), first),
+            self._starred[starred],
+            _vector(evaluate(signature.trailing, self.sizes), last),
+        ]
+        because = f"{starred} from {self._named.sources[starred]}"
+        self._assert_shape(label, operand, tf.concat(parts, 0), f"({signature.text}) = ", because)
 
     def _require_shape(
         self, label: str, operand: Operand, expected: tuple[Any, ...], formula: str, because: str
     ) -> None:
         super()._require_shape(label, operand, expected, formula, because)
-        if operand.shape is None or any(
-            want is not None and want is not size and (tf.is_tensor(want) or tf.is_tensor(size))
-            for size, want in zip(self._sizes_of(operand, len(expected)), expected, strict=True)
-        ):
-            self._assert_shape(label, operand, self._vector(operand, expected), formula, because)
+        own = self._sizes_of(operand, len(expected))
+        if operand.shape is None or any(map(_needs_assertion, own, expected)):
+            self._assert_shape(label, operand, _vector(expected, own), formula, because)
 
     def _assert_shape(
         self, label: str, operand: Operand, expected: tf.Tensor, formula: str, because: str
     ) -> None:
         shape = self._shape_vector(operand)
-        # Joined both ways round, they have one length even if the ranks differ.
-        end = tf.constant([-2], tf.int64)
-        same = tf.equal(tf.concat([shape, end, expected], 0), tf.concat([expected, end, shape], 0))
         message = (
             f"{label} has shape {{}}, expected {formula}{{}}{'; ' if because else ''}{because}"
         )
-        self.require(same, message, shape, expected)
+        self.require(_equal_vectors(shape, expected), message, shape, expected)
 
     def _check_bounds(self, bounds: Bounds, label: str, operand: Operand) -> None:
         known = self._known(operand)
@@ -127,22 +125,28 @@ class TracedInvocation(Invocation):
             *(low, high, bounds.low, bounds.high),
         )
 
-    def _vector(self, operand: Operand, expected: Any) -> tf.Tensor:
-        """Sizes as a vector, with the operand's own where any size fits."""
-        own = self._sizes_of(operand, len(expected))
-        sizes = [mine if size is None else size for mine, size in zip(own, expected, strict=True)]
-        return tf.convert_to_tensor(sizes, tf.int64)
-
     def _sizes_of(self, operand: Operand, rank: int) -> tuple[Any, ...]:
+        """An input's sizes, as numbers or tensors. `rank` counts only if its own is unknown."""
         static = (None,) * rank if operand.shape is None else operand.shape
-        return tuple(self._axis(operand, i) if s is None else s for i, s in enumerate(static))
+        return tuple(
+            self._axis(operand, axis) if size is None else size for axis, size in enumerate(static)
+        )
+
+    def _outer_sizes(self, operand: Operand, signature: Signature) -> tuple[list[Any], list[Any]]:
+        """The sizes before and after the starred name, of an input whose rank is unknown."""
+        first = [self._axis(operand, axis) for axis in range(len(signature.leading))]
+        last = [self._axis(operand, axis) for axis in range(-len(signature.trailing), 0)]
+        return first, last
 
     def _axis(self, operand: Operand, axis: int) -> tf.Tensor:
+        """The run-time size of one axis. A negative axis counts from the end."""
         key = (id(operand.tensor), axis)
         if key not in self._axes:
             vector = self._shape_vector(operand)
-            if operand.shape is None:  # The rank may be too low, and its own assertion says so.
-                vector = tf.concat([vector, tf.constant([0] * (axis + 1), tf.int64)], 0)
+            if operand.shape is None:
+                # If the rank is too low, the shape's assertion must say so, and not this index.
+                zeros = tf.constant([0] * (abs(axis) + 1), tf.int64)
+                vector = tf.concat([zeros, vector] if axis < 0 else [vector, zeros], 0)
             self._axes[key] = vector[axis]
         return self._axes[key]
 
@@ -154,6 +158,42 @@ class TracedInvocation(Invocation):
             unknown = [o for arg in args for _, o in self._labelled(arg) if not _is_static(o)]
             self._shape_vectors = dict(zip(map(id, unknown), _true_shapes(unknown), strict=True))
         return self._shape_vectors[id(operand)]
+
+
+def _message_parts(message: str, values: tuple[Any, ...]) -> list[Any]:
+    """A message as Assert takes it: tensors, and the text between them with other values in it."""
+    first, *texts = message.split("{}", len(values))
+    parts: list[Any] = [first]
+    for value, text in zip(values, texts, strict=True):
+        if tf.is_tensor(value):
+            parts += [value, text]
+        else:
+            parts[-1] += f"{value}{text}"
+    return [part for part in parts if tf.is_tensor(part) or part]
+
+
+def _needs_assertion(size: Any, wanted: Any) -> bool:
+    """Whether two sizes can only be compared at run time."""
+    if wanted is None or wanted is size:
+        return False
+    return bool(tf.is_tensor(size) or tf.is_tensor(wanted))
+
+
+def _vector(expected: Sequence[Any], own: Sequence[Any]) -> tf.Tensor:
+    """The expected sizes as a vector, with the input's own where any size fits."""
+    sizes = [mine if size is None else size for size, mine in zip(expected, own, strict=True)]
+    return tf.convert_to_tensor(sizes, tf.int64)
+
+
+def _equal_vectors(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """Booleans that are all true only if two vectors of sizes are the same, in length too.
+
+    `tf.equal(a, b)` would broadcast or raise if the lengths differed. So this compares a, a
+    separator and b with b, the separator and a. Those have one length, and the separator, which
+    is no size, lines up only if a and b are equally long.
+    """
+    separator = tf.constant([-2], tf.int64)
+    return tf.equal(tf.concat([a, separator, b], 0), tf.concat([b, separator, a], 0))
 
 
 def _true_shapes(operands: list[Operand]) -> list[tf.Tensor]:
@@ -168,7 +208,9 @@ def _true_shapes(operands: list[Operand]) -> list[tf.Tensor]:
         for operand, variable in zip(operands, is_variable, strict=True)
         if not variable
     ]
-    shapes = iter(_shapes_function(tuple(t.dtype for t in tensors))(*tensors) if tensors else ())
+    shapes: Iterator[tf.Tensor] = iter(())
+    if tensors:
+        shapes = iter(_shapes_function(tuple(tensor.dtype for tensor in tensors))(*tensors))
     vectors = [
         variables.current_shape(operand.tensor, operand.dtype) if variable else next(shapes)
         for operand, variable in zip(operands, is_variable, strict=True)
