@@ -241,6 +241,8 @@ def test_the_report_says_what_was_not_proved(finished):
 
 def test_the_report_records_what_a_verdict_depends_on(finished):
     environment = finished.report.environment
+    # There is no second CPU if a plugin's import started TensorFlow's runtime before the fork.
+    assert "CPU:1" in environment["devices"]
     assert environment["onednn"] in ("on", "off")
     assert {"xla_flags", "instruction_sets", "device_plugins"} <= environment.keys()
     assert finished.report.checks_version == 2 and finished.results["right"].seconds > 0

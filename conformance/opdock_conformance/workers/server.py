@@ -12,7 +12,11 @@ import os
 import signal
 import socket
 import sys
+import warnings
+from importlib import metadata
 from typing import NoReturn
+
+import opdock
 
 WORKER_MODULE = f"{__package__}.worker"
 START_WORKER = b"start"
@@ -27,6 +31,7 @@ def main() -> NoReturn:
     control, start_method = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
     if start_method == "fork":
         import_tensorflow()
+        _import_own_plugins()
     workers: set[int] = set()
     try:
         while True:
@@ -63,6 +68,15 @@ def import_tensorflow() -> None:
 def run_worker(channel: int) -> NoReturn:
     sys.modules[WORKER_MODULE].main(channel)
     os._exit(1)
+
+
+def _import_own_plugins() -> None:
+    """Save each worker these imports. opdock's plugins start no runtime, as another's might."""
+    entry_points = metadata.distribution("opdock").entry_points
+    own = [name for name in opdock.installed_plugins() if name in entry_points.names]
+    with warnings.catch_warnings(action="ignore"):  # The workers report a plugin that is broken.
+        opdock.Registry(own).kernels()
+    gc.freeze()
 
 
 def _fork(control: socket.socket, channel: int, output: int) -> int:

@@ -32,7 +32,7 @@ def _answer_requests(parent: Connection) -> None:
     folder, sys.path[:], pickled_plugins, options = parent.recv()
     os.chdir(folder)
     devices.configure()
-    # Plugins load only now: one that starts TensorFlow's runtime must not do so before the fork.
+    # Others' plugins load only now: one that starts TensorFlow's runtime cannot be forked.
     registry = Registry(pickle.loads(pickled_plugins)) if pickled_plugins else default_registry()
     judge = Judge(registry, options, announce=parent.send)
     own_pid = os.getpid()
