@@ -90,8 +90,8 @@ class Pool:
                     evidence = self._follow(number, job, self._workers[number].connection in ready)
                     if evidence:
                         del jobs[number]
-                        yield evidence
                         start_next(number)
+                        yield evidence
         finally:
             for number in jobs:  # Their answers would be taken for those of a later call.
                 self._dismiss(number)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import sys
 import time
@@ -60,7 +61,7 @@ class Worker:
         """The next message. Raises `WorkerLost`."""
         try:
             message = self.connection.recv()
-        except (EOFError, OSError):
+        except (EOFError, OSError, pickle.UnpicklingError):  # A kernel may write to any file.
             raise self._death() from None
         self._last_message, self._is_ready = time.monotonic(), True
         return message

@@ -1,0 +1,47 @@
+"""`check_kernel` on an op from `tf.load_op_library`, with no package."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+from opdock import Kernel, OpSpec
+from opdock.testing import unary
+from opdock_conformance import ConformanceError, check_kernel
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("c++"), reason="it needs Linux and a C++ compiler"
+)
+SPEC = OpSpec("KitCube", reference=lambda x: x**3, samples=unary())
+FACTOR = [3]
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("library") / "cube.so"
+    flags = [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags()]
+    source = Path(__file__).with_name("cube_op.cc")
+    subprocess.run(["c++", "-w", "-shared", "-fPIC", source, "-o", path, *flags], check=True)
+    tf.RegisterGradient("KitCube")(lambda op, upstream: upstream * FACTOR[0] * op.inputs[0] ** 2)
+    return tf.load_op_library(str(path))
+
+
+def test_an_op_from_a_library_passes_with_its_registered_gradient(library):
+    report = check_kernel(Kernel("KitCube", library.kit_cube, name="mine"), SPEC, jobs=1)
+    passed = {result.family for result in report.results if result.status == "passed"}
+    assert passed >= {"shapes", "values", "gradients", "placement", "modes"}
+    assert {(result.kernel, result.dtype) for result in report.results} == {("mine", "float32")}
+
+
+def test_a_wrong_registered_gradient_is_caught(library, monkeypatch):
+    monkeypatch.setitem(globals(), "FACTOR", [2])
+    kernel = Kernel("KitCube", library.KitCube, name="mine")
+    with pytest.raises(ConformanceError) as raised:
+        check_kernel(kernel, SPEC, check=["value?", "gradients.y"], jobs=1)
+    (failure,) = raised.value.report.failures
+    assert failure.check == "gradients.y" and "no gradient" not in failure.message
+    with pytest.raises(AssertionError):
+        exec(failure.detail.script, {})
