@@ -1,22 +1,25 @@
-"""A family of ops: their specs, and what TensorFlow's CPU kernels are known to get wrong."""
+"""A family of ops, with the spec of each."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from opdock import ExpectedFailure, OpSpec
+from opdock import OpSpec
 from opdock.testing import Samples
 
 Reference = TypeVar("Reference", bound=Callable[..., Any])
 
+OVERFLOW = "Results that overflow a signed integer."
+"""For `unspecified`, where a reference is wrapped in `masking_overflow`."""
+
 _BELOW_ANY_OTHER_SPEC = -100
-_CHECKS_VERSION = 2
 
 
 class Family:
+    """Collects the specs that reports show under one heading."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.specs: list[OpSpec] = []
-        self.expected_failures: list[ExpectedFailure] = []
 
     def add(
         self, op: str, reference: Callable[..., Any], samples: Samples, compare: Any, **options: Any
@@ -45,30 +48,3 @@ class Family:
             return reference
 
         return add
-
-    def defect(
-        self,
-        op: str,
-        reason: str,
-        *,
-        checks: Sequence[str],
-        dtypes: Sequence[str] = ("*",),
-        environment: Mapping[str, str] | None = None,
-        **conditions: Any,
-    ) -> None:
-        """Record a defect of TensorFlow's CPU kernel. `conditions` are `ExpectedFailure`'s."""
-        self.expected_failures += [
-            ExpectedFailure(
-                op,
-                "native",
-                check,
-                reason,
-                backend="cpu",
-                dtype=dtype,
-                environment=environment,
-                checks_version=_CHECKS_VERSION,
-                **conditions,
-            )
-            for check in checks
-            for dtype in dtypes
-        ]

@@ -2,9 +2,10 @@
 
 import importlib
 import pkgutil
+from types import ModuleType
 
 from opdock import ExpectedFailure, OpSpec, hookimpl
-from opdock_standard import ops
+from opdock_standard import defects, ops
 from opdock_standard.family import Family
 
 
@@ -15,10 +16,14 @@ def opdock_ops() -> list[OpSpec]:
 
 @hookimpl
 def opdock_expected_failures() -> list[ExpectedFailure]:
-    return [entry for family in families() for entry in family.expected_failures]
+    return [entry for module in _modules(defects) for entry in module.defects.expected_failures]
 
 
 def families() -> list[Family]:
     """The `family` of each module in `ops`."""
-    names = (module.name for module in pkgutil.iter_modules(ops.__path__))
-    return [importlib.import_module(f"{ops.__name__}.{name}").family for name in names]
+    return [module.family for module in _modules(ops)]
+
+
+def _modules(package: ModuleType) -> list[ModuleType]:
+    names = (module.name for module in pkgutil.iter_modules(package.__path__))
+    return [importlib.import_module(f"{package.__name__}.{name}") for name in names]
