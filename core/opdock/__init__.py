@@ -18,7 +18,7 @@ from opdock.contracts.judging import (
 )
 from opdock.contracts.kernel import NATIVE_PRIORITY, PORTABLE_PRIORITY, Backend, Kernel, Tolerance
 from opdock.contracts.model_report import Finding, ModelError, ModelReport, UnportableError
-from opdock.contracts.models import ModelFormat, Repair, WrongGradient
+from opdock.contracts.models import ModelFormat, NodeRewrite, Repair, WrongGradient
 from opdock.declaration.attrs import Attr, TypeAttr
 from opdock.declaration.dtypes import FLOATS
 from opdock.declaration.inst import Input, Inst, wrap
@@ -80,6 +80,7 @@ __all__ = [
     "ModelFormat",
     "ModelReport",
     "NoKernelError",
+    "NodeRewrite",
     "NotReadyError",
     "Op",
     "OpSpec",

@@ -6,7 +6,7 @@ import pluggy
 
 from opdock.contracts.judging import Check, ExpectedFailure, OpSpec
 from opdock.contracts.kernel import Backend, Kernel
-from opdock.contracts.models import ModelFormat, Repair, WrongGradient
+from opdock.contracts.models import ModelFormat, NodeRewrite, Repair, WrongGradient
 
 if TYPE_CHECKING:
     import click
@@ -54,6 +54,12 @@ def opdock_commands() -> "list[click.Command]":
 @hookspec
 def opdock_model_repairs() -> list[Repair]:
     """What `port` should mend in a graph besides its nodes and pins."""
+    raise NotImplementedError
+
+
+@hookspec
+def opdock_node_rewrites() -> list[NodeRewrite]:
+    """What `port` should write for nodes of TensorFlow's own ops that a CPU cannot run."""
     raise NotImplementedError
 
 

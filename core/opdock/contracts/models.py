@@ -1,4 +1,4 @@
-"""What a plugin tells `inspect` and `port`: repairs, other kinds of file, and wrong gradients."""
+"""What a plugin tells `inspect` and `port`: repairs, rewrites, kinds of file, wrong gradients."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -17,6 +17,24 @@ class Repair:
 
     name: str
     mend: Callable[[Any], Iterable[str]]
+
+
+@dataclass(frozen=True)
+class NodeRewrite:
+    """Other ops for some nodes of an op that TensorFlow has, such as those in a GPU's layout.
+
+    `fn` is called as a kernel is. Unlike a kernel it serves only `port`, and its op does not
+    become a registered one. Both tests get the node's attributes, the defaults included.
+    """
+
+    op: str
+    fn: Callable[..., Any]
+    _: KW_ONLY
+    name: str
+    when: Callable[[Mapping[str, Any]], bool]
+    """Whether it applies to a node. `port --all` rewrites each such node."""
+    cpu_failure: Callable[[Mapping[str, Any]], str | None]
+    """Says why this machine's CPU cannot run such a node as it is, or None if it can."""
 
 
 @dataclass(frozen=True)

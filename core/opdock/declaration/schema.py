@@ -156,7 +156,8 @@ class Schema:
     @functools.cached_property
     def result_type(self) -> Any:
         """The named tuple that `call` returns."""
-        return collections.namedtuple(f"{self.name}Outputs", self.output_args)
+        name = self.name.replace(">", "")  # An op of an add-on is named as Addons>GatherTree is.
+        return collections.namedtuple(f"{name}Outputs", self.output_args)
 
     @functools.cached_property
     def edge_names(self) -> tuple[list[str], list[str]]:

@@ -10,6 +10,8 @@ from tensorflow.core.framework import op_def_pb2
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.framework.variable_pb2 import VariableDef
+from tensorflow.core.protobuf.control_flow_pb2 import CondContextDef, WhileContextDef
+from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session
@@ -32,12 +34,15 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable, variab
 from tensorflow.python.saved_model.fingerprinting_utils import write_fingerprint
 
 __all__ = [
+    "AssetFileDef",
+    "CondContextDef",
     "EagerTensor",
     "FunctionDef",
     "ResourceVariable",
     "SavedModel",
     "TensorProto",
     "VariableDef",
+    "WhileContextDef",
     "eager_context",
     "get_all_registered_kernels",
     "get_registered_kernels_for_op",
