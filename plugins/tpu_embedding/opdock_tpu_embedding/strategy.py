@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
+import wrapt
 
 from opdock import PlacementError, SchemaError
 from opdock_tpu_embedding import kernels
@@ -19,6 +20,7 @@ from opdock_tpu_embedding.emulator import Emulator
 from opdock_tpu_embedding.launch import Tensors, on_engine
 
 MAX_CORES = 256
+_RECOMMENDERS_LAYER = "tensorflow_recommenders.layers.embedding.tpu_embedding_layer"
 
 _sent_names: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 """For each replica of one `strategy.run`, the names that it has given to `apply_gradients`."""
@@ -42,6 +44,10 @@ class EmulatedTPUStrategy(tf.distribute.MirroredStrategy):  # type: ignore[misc]
         super().__init__(_logical_cpus(num_cores), tf.distribute.ReductionToOneDevice())
         self.extended.num_hosts = 1
         self.extended.num_replicas_per_host = num_cores
+        self.extended.tpu_hardware_feature = SimpleNamespace(
+            embedding_feature=tf.tpu.experimental.HardwareFeature.EmbeddingFeature.V1,
+            num_embedding_devices_per_chip=0,
+        )
         self.extended.call_for_each_replica = _all_or_nothing(self.extended.call_for_each_replica)
         _redirect_tpu_embedding()
 
@@ -115,6 +121,28 @@ def _redirect_tpu_embedding() -> None:
     _wrap(embedding, "dequeue", _dequeue)
     _wrap(embedding, "apply_gradients", _apply_gradients)
     _wrap(tpu_embedding_v2_utils._Optimizer, "_set_optimization_parameters", _set_parameters)
+    for name in ("TPUEmbeddingV0", "TPUEmbeddingV2"):
+        _wrap(getattr(tf.tpu.experimental.embedding, name), "__init__", _refuse_under_emulator)
+    wrapt.register_post_import_hook(_redirect_recommenders, _RECOMMENDERS_LAYER)
+
+
+def _redirect_recommenders(module: Any) -> None:
+    """Makes tensorflow-recommenders' layer take its TPU path. Otherwise it trains on the CPU."""
+    is_tpu_strategy = module._is_tpu_strategy
+    module._is_tpu_strategy = lambda s: isinstance(s, EmulatedTPUStrategy) or is_tpu_strategy(s)
+
+
+def _refuse_under_emulator(
+    original: Callable[..., None], embedding: Any, *args: Any, **kwargs: Any
+) -> None:
+    if isinstance(tf.distribute.get_strategy(), EmulatedTPUStrategy):
+        raise PlacementError(
+            f"{type(embedding).__name__} cannot run under EmulatedTPUStrategy, which emulates the "
+            "engine behind tf.tpu.experimental.embedding.TPUEmbedding. It emulates neither "
+            "SparseCore (TPUEmbeddingV2) nor the TensorCore (TPUEmbeddingV0). Use TPUEmbedding "
+            "with the same feature config, or TPUEmbeddingForServing"
+        )
+    original(embedding, *args, **kwargs)
 
 
 def _emulated_tpu_ops() -> SimpleNamespace:

@@ -1,5 +1,7 @@
 """Code written for TPUEmbedding under a TPUStrategy, run as it is."""
 
+import importlib.util
+import os
 import subprocess
 import sys
 
@@ -176,6 +178,45 @@ def test_it_says_when_it_is_too_late_for_more_devices():
         tpu.EmulatedTPUStrategy(num_cores=0)
 
 
-def test_it_sets_up_its_own_devices():
-    code = "import opdock_tpu_embedding as t; print(t.EmulatedTPUStrategy(3).num_replicas_in_sync)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["3"]
+@pytest.mark.parametrize("name", ["TPUEmbeddingV0", "TPUEmbeddingV2"])
+def test_the_classes_for_other_hardware_say_that_they_are_not_emulated(strategy, name):
+    with strategy.scope(), pytest.raises(PlacementError, match=f"{name} cannot run.*SparseCore"):
+        getattr(api, name)(features(), api.SGD(0.1))
+
+
+RECOMMENDER = """
+import tensorflow as tf
+import opdock_tpu_embedding as tpu
+
+strategy = tpu.EmulatedTPUStrategy(3)
+import tensorflow_recommenders as tfrs
+
+api = tf.tpu.experimental.embedding
+table = api.TableConfig(6, 2, tf.constant_initializer(1.0), name="items")
+
+class Model(tfrs.Model):
+    def __init__(self):
+        super().__init__()
+        self.lookup = tfrs.layers.embedding.TPUEmbedding(api.FeatureConfig(table), api.SGD(0.25))
+
+    def compute_loss(self, ids, training=False):
+        return tf.reduce_sum(self.lookup(ids))
+
+with strategy.scope():
+    model = Model()
+    model.compile(tf.keras.optimizers.legacy.SGD(0.01))
+ids = tf.data.Dataset.from_tensor_slices([0, 1, 1] * 2).batch(3, drop_remainder=True)
+model.fit(ids, verbose=0)
+model.evaluate(ids, verbose=0)
+trained = tpu.shard_variables("items")["parameters"]
+print(strategy.num_replicas_in_sync, *trained[:3, 0].numpy())
+"""
+
+
+def test_it_sets_up_its_own_devices_and_trains_the_layer_of_tensorflow_recommenders():
+    if not importlib.util.find_spec("tensorflow_recommenders"):
+        pytest.skip("tensorflow-recommenders is not installed")
+    environment = {**os.environ, "TF_USE_LEGACY_KERAS": "1"}
+    output = subprocess.check_output([sys.executable, "-c", RECOMMENDER], env=environment)
+    # The table's own optimizer has run twice, and the dense one has not touched it.
+    assert list(map(float, output.split())) == [3, 0.5, 0, 1]
