@@ -101,7 +101,11 @@ def opdock_model_repairs() -> list[Repair]:
 
 @hookimpl
 def opdock_model_formats() -> list[ModelFormat]:
-    return [ModelFormat(h5.KIND, recognises=h5.recognises, inspect=h5.inspect, port=h5.port)]
+    return [
+        ModelFormat(
+            h5.KIND, recognises=h5.recognises, inspect=h5.inspect, port=h5.port, options=h5.OPTIONS
+        )
+    ]
 
 
 def _both(portable: Callable[..., Any], defects: Sequence[Defect], *ops: type[Op]) -> list[Kernel]:

@@ -132,10 +132,12 @@ def test_a_sequential_as_keras_2_1_wrote_it(keras, written, tmp_path):
 @pytest.mark.parametrize(
     ("class_name", "config", "reason"),
     [
-        ("Lambda", {"function": ["bytecode", None, None]}, "bytecode"),
-        ("Attention2", {}, "no such layer"),
+        ("Lambda", {"function": ["bytecode", None, None]}, "bytecode.*custom_objects={'odd'"),
+        ("Attention2", {}, "no such layer.*custom_objects={'Attention2'"),
         ("CuDNNGRU", {"units": 2, "time_major": True}, "time_major"),
-        ("Dense", {"units": 2, "kernel_initializer": {"class_name": "get"}}, "Keras 3 lacks"),
+        ("Activation", {"activation": "get"}, "did not define.*custom_objects={'get'"),
+        ("RandomCrop", {"height": 1, "width": 1}, "not known to compute the same"),
+        ("BatchNormalization", {"axis": [0, 1]}, "keeps only one"),
     ],
 )
 def test_a_layer_that_cannot_be_carried_over_is_refused_by_name(

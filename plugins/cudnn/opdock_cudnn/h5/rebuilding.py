@@ -1,243 +1,325 @@
 """Builds a Keras 2 model again from Keras 3 layers.
 
 Keras 3's own reader of these files miscounts the nodes of nested models, passes no initial
-states, and takes `hard_sigmoid` for a function with another slope.
+states, treats masks by its own rules, and takes `hard_sigmoid` for a function with another slope.
 """
 
-import collections
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from opdock import Array, Finding, ModelError, ModelReport
-from opdock_cudnn.h5 import configs
+from opdock import Finding, ModelError, ModelReport
+from opdock_cudnn.h5 import calls, configs, operations, weights, wiring
+from opdock_cudnn.h5.custom import CustomObjects
+from opdock_cudnn.h5.making import LayerMaker, Place, valid_name
 from opdock_cudnn.h5.reading import (
     MODEL_CLASSES,
-    WRAPPED,
     Config,
     Saved,
-    cudnn_weights,
+    children_of,
     layers_of,
     name_of,
+    settings_of,
 )
-from opdock_cudnn.interop import to_keras
-from opdock_cudnn.layers import CuDNNGRU, CuDNNLSTM, packed
-from opdock_cudnn.layout import Layout
-
-_CUDNN_LAYERS = {"CuDNNLSTM": CuDNNLSTM, "CuDNNGRU": CuDNNGRU}
-_INSTEAD = (
-    "Build the model in code, with opdock_cudnn.CuDNNLSTM and CuDNNGRU for the cuDNN layers, "
-    "and call load_weights"
-)
-
-
-class _Refusal(Exception):
-    """One layer cannot be made or connected."""
-
-    def __init__(self, name: str, kind: str, cause: Exception) -> None:
-        reason = " ".join(str(cause).split())[:300].rstrip(".")
-        self.finding = Finding("refused_layer", f"{reason}. {_INSTEAD}", node=name, op=kind)
+from opdock_cudnn.h5.refusals import OP_LAYERS, Refusal, blaming
+from opdock_cudnn.h5.wiring import Step, Value
 
 
 @dataclass(frozen=True)
-class _Place:
-    """Where in the model a layer is made."""
+class Rebuilt:
+    model: Any
+    architecture: Saved
+    parts: list[weights.Part]
+    has_cudnn_layers: bool
+    custom_names: list[str]
+    """What `load_model` needs in its `custom_objects`."""
 
-    path: str
-    """By which it is reported; empty for the model itself."""
-    keep_cudnn: bool
+    def load_weights(self, file: Saved) -> list[Finding]:
+        """Assigns the weights of a Keras 2 file, and returns warnings."""
+        saved = self.architecture.config
+        assert saved
+        if not self.model.built:
+            raise ModelError(
+                f"{self.architecture.path} does not say what shape the model's input has"
+            )
+        needed = {name_of(layer) for layer in wiring.needed_layers(saved)}
+        unused = [name_of(layer) for layer in layers_of(saved) if name_of(layer) not in needed]
+        is_same_file = file is self.architecture
+        return weights.load(
+            self.parts,
+            file,
+            unused=unused,
+            is_same_file=is_same_file,
+            keep_cudnn=self.has_cudnn_layers,
+        )
 
-    def inside(self, name: str) -> "_Place":
-        return _Place(f"{self.path}/{name}" if self.path else name, self.keep_cudnn)
 
-
-def build(saved: Saved, report: ModelReport, keep_cudnn: bool = False) -> Any:
+def rebuild(
+    file: Saved, report: ModelReport, custom_objects: Mapping[str, Any], *, keep_cudnn: bool
+) -> Rebuilt | None:
     """The model with fresh weights, or None if the report has gained blockers."""
-    assert saved.config
-    for name, kind in saved.layers:
-        try:
-            with _blaming(name, kind):
-                if kind not in (*configs.PLAIN, *MODEL_CLASSES):
-                    configs.layer_class(kind)
-        except _Refusal as refusal:
-            report.blockers.append(refusal.finding)
-    if report.blocked:
-        return None
-    try:
-        return _layer(saved.config, _Place("", keep_cudnn))
-    except _Refusal as refusal:
-        report.blockers.append(refusal.finding)
-        return None
-
-
-def rebuild(saved: Saved, report: ModelReport) -> Any:
-    """The model of plain layers with its weights, or None if the report has gained blockers."""
-    model = build(saved, report)
-    if model is None:
-        return None
-    _load_weights(model, saved)
-    for name, kind in saved.cudnn_layers():
-        message = f"replaced by {configs.PLAIN[kind][0]}, with its weights converted"
-        report.changes.append(Finding("replaced", message, node=name, op=kind))
-    report.changes.append(Finding("converted", "saved in the format of Keras 3"))
-    if saved.was_compiled:
-        message = "the optimizer and the loss are not carried over; compile it to train it"
-        report.warnings.append(Finding("not_compiled", message))
-    return model
-
-
-@contextmanager
-def _blaming(name: str, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except _Refusal:
-        raise
-    except Exception as error:  # Keras' constructors raise every kind.
-        raise _Refusal(name, kind, error) from error
-
-
-def _layer(saved: Config, place: _Place) -> Any:
-    kind = saved["class_name"]
-    with _blaming(place.path or name_of(saved), kind):
-        if kind in MODEL_CLASSES:
-            return (_sequential if kind == "Sequential" else _functional)(saved, place)
-        config = dict(saved["config"])
-        inner = {key: _inner(config.pop(key), place) for key in WRAPPED if config.get(key)}
-        if place.keep_cudnn and kind in configs.PLAIN:
-            return _CUDNN_LAYERS[kind](**configs.arguments(kind, config))
-        plain, fixed = configs.PLAIN.get(kind, (kind, {}))
-        return configs.layer_class(plain)(**configs.arguments(plain, config | fixed), **inner)
-
-
-def _inner(saved: Config, place: _Place) -> Any:
-    return _layer(saved, place.inside(name_of(saved)))
-
-
-def _input(config: Config, name: str | None) -> Any:
-    shape, sparse = config["batch_input_shape"], config.get("sparse", False)
-    return keras.Input(batch_shape=shape, dtype=config.get("dtype"), sparse=sparse, name=name)
-
-
-def _sequential(saved: Config, place: _Place) -> Any:
-    layers = layers_of(saved)
-    config = saved["config"] if isinstance(saved["config"], dict) else {}
-    made = [_inner(layer, place) for layer in layers if layer["class_name"] != "InputLayer"]
-    first = layers[0]["config"]
-    if "batch_input_shape" in first:
-        is_own = layers[0]["class_name"] == "InputLayer"
-        made.insert(0, _input(first, first["name"] + ("" if is_own else "_input")))
-    model = keras.Sequential(made, name=config.get("name"))
-    if not model.built and config.get("build_input_shape"):
-        model.build(tuple(config["build_input_shape"]))
-    return model
-
-
-def _functional(saved: Config, place: _Place) -> Any:
-    config = saved["config"]
-    # What each call of each layer gave, under the index by which Keras 2 refers to it.
-    results: dict[tuple[str, int], list[Any]] = {}
-    waiting: collections.deque[tuple[Config, Any, int, Any]] = collections.deque()
-    for entry in config["layers"]:
-        if entry["class_name"] == "InputLayer":
-            results[entry["name"], 0] = [_input(entry["config"], entry["name"])]
-            continue
-        layer, calls = _inner(entry, place), entry["inbound_nodes"]
-        first = _first_index(entry, config)
-        waiting += ((entry, layer, index, call) for index, call in enumerate(calls, first))
-
-    stalled = 0
-    while waiting:
-        entry, layer, index, call = task = waiting.popleft()
-        if all((name, node) in results for name, node, *_ in _references(call)):
-            with _blaming(place.inside(entry["name"]).path, entry["class_name"]):
-                results[entry["name"], index] = keras.tree.flatten(_call(layer, call, results))
-            stalled = 0
-        elif (stalled := stalled + 1) > len(waiting):
-            raise ValueError(f"nothing computes an input of {entry['name']}")
-        else:
-            waiting.append(task)
-    ends = (_resolved(config[side], results) for side in ("input_layers", "output_layers"))
-    return keras.Model(*map(_unwrapped, ends), name=config.get("name"))
-
-
-def _first_index(entry: Config, config: Config) -> int:
-    """The first call of a nested model is 1 if Keras 2 counted the one that defined it.
-
-    Versions disagree on when it did, but the references tell: the last call is always used.
-    """
-    if entry["class_name"] not in MODEL_CLASSES:
-        return 0
-    uses = [config["output_layers"], *(layer["inbound_nodes"] for layer in config["layers"])]
-    last = max((node for name, node, *_ in _references(uses) if name == entry["name"]), default=0)
-    return int(last + 1 - len(entry["inbound_nodes"]))
-
-
-def _call(layer: Any, call: Any, results: dict[tuple[str, int], list[Any]]) -> Any:
-    inputs = _unwrapped(_resolved(call, results))
-    first = next(_references(call))
-    options = _resolved(first[3], results) if len(first) > 3 else {}
-    # Keras 2 took the initial states as further inputs.
-    if isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional) and isinstance(
-        inputs, list
-    ):
-        inputs, *options["initial_state"] = inputs
-    return layer(inputs, **{name: value for name, value in options.items() if value is not None})
-
-
-def _is_reference(item: Any) -> bool:
-    """[layer, which call of it, which output of that], and perhaps keyword arguments."""
-    return isinstance(item, list) and [type(part) for part in item[:3]] == [str, int, int]
-
-
-def _references(nest: Any) -> Iterator[list[Any]]:
-    if _is_reference(nest):
-        yield nest
-    if isinstance(nest, list | tuple | dict):
-        for item in nest.values() if isinstance(nest, dict) else nest:
-            yield from _references(item)
-
-
-def _resolved(nest: Any, results: dict[tuple[str, int], list[Any]]) -> Any:
-    if _is_reference(nest):
-        return results[nest[0], nest[1]][nest[2]]
-    if isinstance(nest, dict):
-        return {key: _resolved(item, results) for key, item in nest.items()}
-    return [_resolved(item, results) for item in nest] if isinstance(nest, list | tuple) else nest
-
-
-def _unwrapped(tensors: Any) -> Any:
-    return tensors[0] if isinstance(tensors, list) and len(tensors) == 1 else tensors
-
-
-def _load_weights(model: Any, saved: Saved) -> None:
-    if not model.built:
-        raise ModelError(f"{saved.path} does not say what shape the model's input has")
-    filled = [(name, arrays) for name, arrays in saved.weights.items() if arrays]
-    layers = {layer.name: layer for layer in model.layers if layer.weights}
-    if layers.keys() != dict(filled).keys():
+    assert file.config
+    if file.version.startswith(("0.", "1.")):
+        raise ModelError(f"{file.path} was written by Keras {file.version}, expected Keras 2")
+    if file.version.startswith("3."):
         raise ModelError(
-            f"{saved.path} has weights for the layers {sorted(dict(filled))}, "
-            f"expected {sorted(layers)}"
+            f"{file.path} was written by Keras {file.version}, so it needs no port: "
+            "keras.saving.load_model reads it"
         )
-    for name, arrays in filled:
-        variables = layers[name].trainable_weights + layers[name].non_trainable_weights
-        arrays = _converted(arrays)
-        given, wanted = ([tuple(w.shape) for w in weights] for weights in (arrays, variables))
-        if given != wanted:
-            raise ModelError(f"{saved.path}: {name} has weights of {given}, expected {wanted}")
-        for variable, array in zip(variables, arrays, strict=True):
-            variable.assign(array)
+    custom = CustomObjects(custom_objects)
+    place = Place(trainable=settings_of(file.config).get("trainable", True))
+    try:
+        with blaming(name_of(file.config), file.config["class_name"]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*does not support masking")
+            model, builder = _build(file, file.config, place, custom, keep_cudnn)
+            if model.built and not all(layer.built for layer in builder.maker.activation_layers):
+                _trace(model)
+    except Refusal as refusal:
+        report.blockers.extend(dict.fromkeys(refusal.findings))
+        return None
+    report.changes.extend(dict.fromkeys(builder.changes))
+    report.warnings.extend(dict.fromkeys(builder.maker.warnings))
+    has_cudnn_layers = keep_cudnn and bool(file.cudnn_layers())
+    return Rebuilt(model, file, builder.parts, has_cudnn_layers, sorted(custom.needed_to_load))
 
 
-def _converted(arrays: list[Array]) -> list[Array]:
-    plain = list(arrays)
-    for start, mode in cudnn_weights(arrays):
-        kernel, recurrent, _ = old = arrays[start : start + 3]
-        layout = Layout(
-            num_layers=1, num_units=len(recurrent), input_size=len(kernel), rnn_mode=mode
+def _build(
+    file: Saved, saved: Config, place: Place, custom: CustomObjects, keep_cudnn: bool
+) -> tuple[Any, "_Builder"]:
+    """Builds the model as it was saved, unless its masks have to be tracked."""
+    if _may_have_masks(saved):
+        builder = _Builder(file, custom, keep_cudnn=keep_cudnn, track_masks=True)
+        model = builder.model(saved, place)
+        if builder.needs_tracked_masks:
+            return model, builder
+        has_masked_output = builder.has_masked_output
+    else:
+        has_masked_output = False
+    builder = _Builder(file, custom, keep_cudnn=keep_cudnn, track_masks=False)
+    builder.has_masked_output = has_masked_output
+    return builder.model(saved, place), builder
+
+
+def _may_have_masks(saved: Config) -> bool:
+    kind = configs.class_in_keras_3(saved["class_name"])
+    is_known = kind in (*configs.ACCEPTED, *MODEL_CLASSES, *OP_LAYERS, "InputLayer", "Lambda")
+    if kind == "Masking" or settings_of(saved).get("mask_zero") or not is_known:
+        return True
+    if "mask'" in repr(saved.get("inbound_nodes")):  # A keyword argument of one of its calls.
+        return True
+    return any(_may_have_masks(child) for child in children_of(saved))
+
+
+def _trace(model: Any) -> None:
+    """Runs the model on symbolic inputs, as a layer that is an activation is built only then."""
+    specs = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), model.inputs)
+    structure = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    tf.function(model).get_concrete_function(keras.tree.pack_sequence_as(structure, specs))
+
+
+class _Builder:
+    """One pass over a saved model.
+
+    With `track_masks`, nested models are flattened, since masks must cross their borders.
+    """
+
+    def __init__(
+        self, file: Saved, custom: CustomObjects, *, keep_cudnn: bool, track_masks: bool
+    ) -> None:
+        self._file, self._custom = file, custom
+        self._keep_cudnn, self._track_masks = keep_cudnn, track_masks
+        self._names: set[tuple[tuple[str, ...], str]] = set()
+        self.maker = LayerMaker(file, custom, self._wrapped_model, keep_cudnn=keep_cudnn)
+        self.parts: list[weights.Part] = []
+        self.changes: list[Finding] = []
+        self.needs_tracked_masks = False
+        self.has_masked_output = False
+
+    def model(self, saved: Config, place: Place) -> Any:
+        name = self._name(place) if place.names else settings_of(saved).get("name")
+        if saved["class_name"] == "Sequential" and not self._track_masks:
+            model = self._sequential(saved, place, name and valid_name(name))
+        else:
+            model = self._functional(saved, place, name and valid_name(name))
+        if not place.trainable:
+            model.trainable = False
+        return model
+
+    def _sequential(self, saved: Config, place: Place, name: str | None) -> Any:
+        layers = self._each_layer(saved, place, self._layer)
+        if (first := self._sequential_input(saved)) is not None:
+            layers.insert(0, first)
+        return keras.Sequential(layers, name=name)
+
+    def _functional(self, saved: Config, place: Place, name: str | None) -> Any:
+        if saved["class_name"] != "Sequential":
+            inputs = wiring.map_inputs(saved, lambda layer: Value(self._input(layer, place)))
+        elif (first := self._sequential_input(saved)) is not None:
+            inputs = Value(first)
+        else:
+            raise ValueError("it has masks, and does not say what shape its input has")
+        outputs = wiring.run(saved, self._each_layer(saved, place, self._step), inputs, {})
+        if self._track_masks:
+            self.has_masked_output = wiring.has_mask(outputs)
+            self._report_tracked_masks(place)
+        _rename_clashing_ops(wiring.tensors_of(outputs))
+        return keras.Model(wiring.tensors_of(inputs), wiring.tensors_of(outputs), name=name)
+
+    def _report_tracked_masks(self, place: Place) -> None:
+        message = (
+            "Keras 3 passes masks on by other rules, so each mask is now a tensor of the model, "
+            "and nested models are flattened"
         )
-        (plain[start : start + 3],) = to_keras(layout, packed(mode, *old))
-    return plain
+        self.changes.append(Finding("explicit_masks", message, node=place.path))
+        if self.has_masked_output:
+            message = "the output has lost its mask; to train the model, give it sample_weight"
+            self.maker.warnings.append(Finding("output_mask", message))
+
+    def _each_layer(self, saved: Config, place: Place, make: Any) -> list[Any]:
+        """Makes every needed layer of a model. One refusal names all that cannot be made."""
+        made: list[Any] = []
+        refused: list[Finding] = []
+        for layer in wiring.needed_layers(saved):
+            try:
+                made.append(make(layer, place.inside(layer)))
+            except Refusal as refusal:
+                refused += refusal.findings
+        if refused:
+            raise Refusal(refused)
+        return made
+
+    def _layer(self, saved: Config, place: Place) -> Any:
+        if self._is_model(saved, place):
+            with blaming(place.path, saved["class_name"]):
+                return self.model(saved, place)
+        layer = self.maker.make(saved, place, self._name(place))
+        self.parts.append(weights.Part(place.names, layer))
+        return layer
+
+    def _step(self, saved: Config, place: Place) -> Step:
+        kind = saved["class_name"]
+        with blaming(place.path, kind):
+            if kind in OP_LAYERS and self._custom.for_layer(saved, place.path) is None:
+                step = operations.step(saved)
+            elif self._track_masks and self._is_model(saved, place):
+                step = self._flattened_step(saved, place)
+            else:
+                step = self._layer_step(saved, place)
+
+        def blamed_step(inputs: Any, options: Config) -> Any:
+            with blaming(place.path, kind):
+                return step(inputs, options)
+
+        return blamed_step
+
+    def _layer_step(self, saved: Config, place: Place) -> Step:
+        layer, settings = self._layer(saved, place), settings_of(saved)
+
+        def step(inputs: Any, options: Config) -> Any:
+            if saved["class_name"] in OP_LAYERS:
+                # The owner's function gets the op's tensors, and none of its constants.
+                values = [v for v in keras.tree.flatten([inputs, options]) if isinstance(v, Value)]
+                inputs, options = values[0] if len(values) == 1 else values, {}
+            self.needs_tracked_masks |= calls.needs_tracked_masks(layer, inputs, options)
+            self._warn_of_old_padding(saved, place, inputs)
+            return calls.call(layer, settings, inputs, options, track_masks=self._track_masks)
+
+        return step
+
+    def _flattened_step(self, saved: Config, place: Place) -> Step:
+        steps = self._each_layer(saved, place, self._step)
+
+        def step(inputs: Any, options: Config) -> Any:
+            if "mask" in options:
+                masks = keras.tree.flatten(wiring.tensors_of(options["mask"]))
+                values = map(Value, keras.tree.flatten(wiring.tensors_of(inputs)), masks)
+                inputs = keras.tree.pack_sequence_as(inputs, list(values))
+            shared = {"training": options["training"]} if "training" in options else {}
+            outputs = wiring.run(saved, steps, inputs, shared)
+            self.needs_tracked_masks |= wiring.has_mask([inputs, outputs])
+            return outputs
+
+        return step
+
+    def _wrapped_model(self, saved: Config, place: Place) -> Any:
+        """The model inside a TimeDistributed, which cannot be flattened into the outer one."""
+        model, builder = _build(self._file, saved, place, self._custom, self._keep_cudnn)
+        if builder.has_masked_output:
+            raise ValueError("its output has a mask, which Keras 3's wrappers do not pass on")
+        self.changes += builder.changes
+        self.maker.warnings += builder.maker.warnings
+        self.maker.activation_layers += builder.maker.activation_layers
+        return model
+
+    def _warn_of_old_padding(self, saved: Config, place: Place, inputs: Any) -> None:
+        if saved["class_name"] != "Bidirectional" or not wiring.has_mask(inputs):
+            return
+        inner = settings_of(settings_of(saved)["layer"])
+        # `time_major` came to tf.keras together with the zeros, and never to standalone Keras.
+        if inner.get("return_sequences") and "time_major" not in inner:
+            message = (
+                "its output at masked steps is zero, as when tf.keras loads this file. The Keras "
+                "that wrote it repeated the previous step there"
+            )
+            self.maker.warnings.append(Finding("masked_steps", message, node=place.path))
+
+    def _is_model(self, saved: Config, place: Place) -> bool:
+        is_model = saved["class_name"] in MODEL_CLASSES
+        return is_model and self._custom.for_layer(saved, place.path) is None
+
+    def _input(self, saved: Config, place: Place) -> Any:
+        settings = settings_of(saved)
+        if settings.get("ragged"):
+            raise ValueError(f"its input {name_of(saved)} is ragged")
+        return keras.Input(
+            batch_shape=tuple(settings["batch_input_shape"]),
+            dtype=settings.get("dtype"),
+            sparse=settings.get("sparse", False),
+            name=self._name(place.inside(saved)),
+        )
+
+    def _sequential_input(self, saved: Config) -> Any:
+        first = layers_of(saved)[0]
+        settings = configs.with_plain_dtype(settings_of(first))
+        shape = settings.get("batch_input_shape") or settings_of(saved).get("build_input_shape")
+        if not shape:
+            return None
+        name = name_of(first) if first["class_name"] == "InputLayer" else f"{name_of(first)}_input"
+        dtype = keras.DTypePolicy(settings.get("dtype", "float32")).variable_dtype
+        sparse = first["class_name"] == "InputLayer" and settings.get("sparse", False)
+        return keras.Input(
+            batch_shape=tuple(shape), dtype=dtype, sparse=sparse, name=valid_name(name)
+        )
+
+    def _name(self, place: Place) -> str:
+        """A name without slashes that no other layer of the same Keras 3 model has."""
+        if self._track_masks:
+            model, name = (), valid_name(place.path)
+        else:
+            model, name = place.names[:-1], valid_name(place.names[-1])
+        while (model, name) in self._names:
+            name += "_"
+        self._names.add((model, name))
+        if "/" in place.names[-1]:
+            message = f"renamed to {name}, as Keras 3 allows no slash in a name"
+            self.changes.append(Finding("renamed", message, node=place.path))
+        return name
+
+
+def _rename_clashing_ops(outputs: Any) -> None:
+    """Keras 3 calls an op `add` or `multiply_1`, and then refuses a layer of the same name."""
+    found, seen, pending = {}, set(), keras.tree.flatten(outputs)
+    while pending:
+        operation, call_index, _ = pending.pop()._keras_history
+        if (id(operation), call_index) not in seen:
+            seen.add((id(operation), call_index))
+            found[id(operation)] = operation
+            pending += operation._inbound_nodes[call_index].input_tensors
+    layer_names = {layer.name for layer in found.values() if isinstance(layer, keras.Layer)}
+    for operation in found.values():
+        while not isinstance(operation, keras.Layer) and operation.name in layer_names:
+            operation.name += "_op"
