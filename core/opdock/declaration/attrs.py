@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from types import EllipsisType, MethodType
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Self, TypeVar, overload
+from typing import Annotated, Any, Generic, Literal, Protocol, Self, TypeVar, overload
 
 from pydantic import (
     BeforeValidator,
@@ -18,11 +18,13 @@ from opdock.declaration.autograph import unconverted
 from opdock.declaration.dtypes import dtype_name
 from opdock.errors import SchemaError
 
-if TYPE_CHECKING:
-    from opdock.declaration.op import Op
+
+class _Builder(Protocol):
+    def __replace__(self, /, **attrs: Any) -> Self: ...
+
 
 T = TypeVar("T")
-OpT = TypeVar("OpT", bound="Op")
+OpT = TypeVar("OpT", bound=_Builder)
 
 
 class Attr(Generic[T]):
@@ -43,7 +45,7 @@ class Attr(Generic[T]):
     def __get__(self, builder: None, owner: type) -> Self: ...
     @overload
     def __get__(self, builder: OpT, owner: type) -> Callable[[T], OpT]: ...
-    def __get__(self, builder: "Op | None", owner: type) -> Any:
+    def __get__(self, builder: _Builder | None, owner: type) -> Any:
         return self if builder is None else MethodType(self._setter, builder)
 
     @property
@@ -55,6 +57,7 @@ class Attr(Generic[T]):
         return Annotated[self.annotation, WrapValidator(_as_python)]
 
     def validate(self, op: str, value: object) -> Any:
+        """The value as a builder holds it. Raises `SchemaError` if it does not fit."""
         try:
             return self._adapter.validate_python(value)
         except ValidationError as error:
@@ -69,9 +72,9 @@ class Attr(Generic[T]):
         return TypeAdapter(self.field_type, config=config)
 
     @functools.cached_property
-    def _setter(self) -> Callable[["Op", T], "Op"]:
-        def setter(builder: "Op", value: T) -> "Op":
-            return builder._with_attr(self.name, self.validate(builder.schema.name, value))
+    def _setter(self) -> Callable[[Any, T], Any]:
+        def setter(builder: OpT, value: T) -> OpT:
+            return builder.__replace__(**{self.name: value})
 
         setter.__name__, setter.__doc__ = self.name, self.doc
         return unconverted(setter)
@@ -88,7 +91,7 @@ class TypeAttr(Attr[Any]):
 
 
 def _as_python(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """Strict validation, of the value that numpy or `Operation.get_attr` means."""
+    """Validate strictly, but take arrays, lists and bytes for the Python values that they mean."""
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     if isinstance(value, list):

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import re
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, Self, TypeVar, overload
@@ -83,6 +83,7 @@ class Op:
 
     schema: ClassVar[Schema]
     _rules: ClassVar[Sequence[Rule]] = ()
+    # In a tuple, so that the function does not become a method.
     _sizes: ClassVar[tuple[DerivedSizes | None]] = (None,)
     _registry: ClassVar["Registry | None"] = None
     _settings: Settings
@@ -102,17 +103,7 @@ class Op:
             cls.schema = _declared_schema(cls)
 
     def __init__(self, /, **attrs: Any) -> None:
-        values = {}
-        for name, value in attrs.items():
-            attr = getattr(type(self), name, self.schema.attributes.get(name))
-            if not isinstance(attr, Attr):
-                known = self.schema.attributes
-                raise SchemaError(
-                    f"{self.schema.name}: there is no attribute {name}{did_you_mean(name, known)} "
-                    f"(its attributes: {', '.join(known) or 'none'})"
-                )
-            values[attr.name] = attr.validate(self.schema.name, value)
-        self.__dict__["_settings"] = Settings(tuple(sorted(values.items())))
+        self.__dict__["_settings"] = Settings(tuple(sorted(self._validated(attrs).items())))
 
     @unconverted
     def target_device_name(self, device: str) -> Self:
@@ -170,6 +161,11 @@ class Op:
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"{self.schema.name}: builders are immutable; setters return new ones")
 
+    def __replace__(self, /, **attrs: Any) -> Self:
+        """A builder with these attributes changed. Setters and `copy.replace` call this."""
+        merged = {**dict(self._settings.attrs), **self._validated(attrs)}
+        return self._with(attrs=tuple(sorted(merged.items())))
+
     def __copy__(self) -> Self:
         return self
 
@@ -195,8 +191,18 @@ class Op:
     def _with(self, **changes: Any) -> Self:
         return _restore(type(self), replace(self._settings, **changes))
 
-    def _with_attr(self, name: str, value: object) -> Self:
-        return self._with(attrs=tuple(sorted({**dict(self._settings.attrs), name: value}.items())))
+    def _validated(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        """The attributes by TensorFlow's names. They may be given by their setters' names too."""
+        known, values = self.schema.attributes, {}
+        for name, value in attrs.items():
+            attr = known.get(name) or getattr(type(self), name, None)
+            if not isinstance(attr, Attr):
+                raise SchemaError(
+                    f"{self.schema.name}: there is no attribute {name}{did_you_mean(name, known)} "
+                    f"(its attributes: {', '.join(known) or 'none'})"
+                )
+            values[attr.name] = attr.validate(self.schema.name, value)
+        return values
 
 
 OpT = TypeVar("OpT", bound=Op)
@@ -231,6 +237,7 @@ def _restore_in(registry: "Registry", name: str, settings: Settings) -> Op:
 
 
 def _declared_schema(cls: type[Op]) -> Schema:
+    """Gather the schema from a class's members, the inherited ones included."""
     name = cls.__name__
     members = {k: v for base in reversed(cls.__mro__) for k, v in vars(base).items()}
     attrs = {setter: attr for setter, attr in members.items() if isinstance(attr, Attr)}
@@ -246,7 +253,8 @@ def _declared_schema(cls: type[Op]) -> Schema:
     schema = Schema(
         name, cls.__doc__ or "", list(attrs.values()), call.inputs, call.outputs, rules, sizes
     )
-    if cls.__module__ != "opdock.ops":
+    is_from_an_opdef = cls.__module__ == "opdock.ops"  # Its tensors cannot be renamed.
+    if not is_from_an_opdef:
         declared = [*schema.input_args, *schema.output_args]
         for wanted, given in zip(declared, itertools.chain(*schema.edge_names), strict=True):
             if wanted != given:
