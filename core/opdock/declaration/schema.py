@@ -89,9 +89,11 @@ class Arg:
         return list(value) if self.count else [value]
 
     def map(self, fn: Callable[[Any], Any], value: Any) -> Any:
+        """Apply `fn` to each tensor of this argument's value."""
         return [fn(element) for element in value] if self.count else fn(value)
 
     def labelled(self, value: Any) -> Iterator[tuple[str, Any]]:
+        """Each tensor of this argument's value, with its name in messages, such as `weights[2]`."""
         for index, element in enumerate(self.elements(value)):
             yield (f"{self.name}[{index}]" if self.count else self.name), element
 
@@ -191,6 +193,7 @@ class Schema:
         return {**attrs, **{str(fields[name].alias): value for name, value in model}}
 
     def check_input_names(self, inputs: Mapping[str, Any]) -> None:
+        """Raise `SchemaError` if an input is missing or unknown."""
         if inputs.keys() != self.input_args.keys():
             try:
                 self.inputs.model_validate(dict.fromkeys(inputs, ()))
@@ -200,7 +203,11 @@ class Schema:
     def structure(self, returned: Any) -> Any:
         """What a kernel or a reference returned, as the named tuple of the outputs."""
         count = len(self.output_args)
-        values = () if count == 0 else (returned,) if count == 1 else returned
+        values = returned
+        if count == 0:
+            values = ()
+        elif count == 1:
+            values = (returned,)
         if not isinstance(values, tuple | list) or len(values) != count:
             got = len(values) if isinstance(values, tuple | list) else type(values).__name__
             raise PluginError(
@@ -226,10 +233,14 @@ class Schema:
         return SchemaError(f"{self.name}: {'; '.join(problems)} (its {kind}s: {expected})")
 
     def _check_references(self, arg: Arg) -> None:
-        conditions = [*arg.shapes, *([arg.opaque] if arg.opaque else [])]
-        named = [name for marker in conditions for name in marker.when]
-        named += [] if arg.dtype in dtypes.KNOWN else [arg.dtype]
-        named += [arg.count.name] if arg.count else []
+        """Raise unless every attribute that the argument's markers name exists."""
+        named = [name for shape in arg.shapes for name in shape.when]
+        if arg.opaque:
+            named += arg.opaque.when
+        if arg.dtype not in dtypes.KNOWN:
+            named.append(arg.dtype)
+        if arg.count:
+            named.append(arg.count.name)
         for name in named:
             if name not in self.attributes and name not in self.inferred:
                 raise PluginError(f"{self.name}: {arg.name} refers to {name!r}, not an attribute")

@@ -29,7 +29,7 @@ def wrapper(op: str) -> Callable[..., Any]:
     names = [item.name for item in (*definition.input_arg, *attrs)]
 
     function: Any = getattr(tf.raw_ops, op, None)
-    keywords = function and _keywords(function, names)
+    keywords = _keywords(function, names) if function else {}
     if not keywords:  # Some of tf.raw_ops rename their arguments, and some ops are not there.
         function = _tf_private.generate_wrapper(definition)
         keywords = _keywords(function, names)
@@ -44,7 +44,7 @@ def wrapper(op: str) -> Callable[..., Any]:
 
 
 def _keywords(function: Callable[..., Any], names: list[str]) -> dict[str, str]:
-    """The function's keyword for each of ours, or nothing if it lacks one."""
+    """The function's keyword for each of the OpDef's names. Empty if it lacks one."""
     taken = inspect.signature(function).parameters
     theirs = [f"{name}_" if f"{name}_" in taken else name for name in names]
     if not all(name in taken for name in theirs):

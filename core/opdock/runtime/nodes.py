@@ -40,6 +40,7 @@ def add_nodes(kernel: Kernel, call: Invocation, tensors: Mapping[str, Any], **na
 def add_native_node(
     kernel: Kernel, call: Invocation, tensors: Mapping[str, Any], name: str | None
 ) -> Node:
+    """Add TensorFlow's own op to the current graph."""
     flat = tf.nest.flatten(add_nodes(kernel, call, tensors, name=name))
     op = flat[0].op if flat else tf.compat.v1.get_default_graph().get_operations()[-1]
     return _of_real_op(op, call.schema)
@@ -48,11 +49,12 @@ def add_native_node(
 def add_call_node(
     kernel: Kernel, call: Invocation, tensors: Mapping[str, Any], name: str | None
 ) -> Node:
+    """Trace the kernel as a function, and add the one node that calls it."""
     schema = call.schema
     args = list(schema.input_args.values())
     flat = [tensor for arg in args for tensor in arg.elements(tensors[arg.name])]
-    lengths = [[len(arg.elements(tensors[arg.name])) for arg in args], []]
-
+    input_lengths = [len(arg.elements(tensors[arg.name])) for arg in args]
+    output_lengths: list[int] = []  # Known once the body has been traced.
     device = _tf_private.enclosing_device()
 
     def body(*parameters: tf.Tensor) -> list[tf.Tensor]:
@@ -64,11 +66,12 @@ def add_call_node(
         with tf.device(device):  # A function's graph does not inherit the scope.
             outputs = zip(schema.output_args.values(), add_nodes(kernel, call, inner), strict=True)
         groups = [arg.elements(output) for arg, output in outputs]
-        lengths[1] = [len(group) for group in groups]
+        output_lengths[:] = [len(group) for group in groups]
         return list(itertools.chain(*groups))
 
     body.__name__ = f"{schema.name}_{kernel.name}"
     function = tf.function(body, autograph=False).get_concrete_function(*flat)
+    lengths = [input_lengths, output_lengths]
     mark = tf.compat.v1.AttrValue(s=json.dumps([schema.name, lengths]).encode())
     with _tf_private.capturing_call_node(name or schema.name, {_MARK: mark}) as created:
         function(*flat)
@@ -76,6 +79,7 @@ def add_call_node(
 
 
 def wrap(operation: tf.Operation, registry: Registry | None) -> Node:
+    """The Inst of a real op, or of a call node that `add_call_node` has marked."""
     if not isinstance(operation, tf.Operation):
         raise SchemaError(f"wrap: operation is {operation!r:.120}, expected a tf.Operation")
     registry = registry or default_registry()

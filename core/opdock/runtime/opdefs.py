@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 import tensorflow as tf
 from pydantic import BeforeValidator, Field, create_model
@@ -14,10 +14,13 @@ from opdock.declaration.op import Call, Op
 from opdock.declaration.tensors import Count, DType, Tensors
 from opdock.runtime import _tf_private
 
-if TYPE_CHECKING:
-    from opdock.registry.registry import Registry
-
 _classes: dict[str, type[Op]] = {}
+
+
+class _HasOps(Protocol):
+    """A registry. It imports this module, so this one does not import it."""
+
+    def op(self, name: str) -> type[Op]: ...
 
 
 def op_names() -> list[str]:
@@ -26,13 +29,14 @@ def op_names() -> list[str]:
 
 
 def builder_class(name: str) -> type[Op] | None:
+    """The builder class made from an OpDef, or None if TensorFlow does not know the op."""
     # Misses are not remembered: `tf.load_op_library` may add the op later.
     if name not in _classes and name[:1].isupper() and (definition := _tf_private.op_def(name)):
         _classes.setdefault(name, _declare(definition))
     return _classes.get(name)
 
 
-def builder_for_node(node: Any, registry: "Registry") -> Op:
+def builder_for_node(node: Any, registry: _HasOps) -> Op:
     """A builder with a NodeDef's attributes. Those stripped from the node keep their defaults."""
     op = registry.op(node.op)
     schema = op.schema
@@ -60,7 +64,11 @@ def attr_value(proto: Any) -> Any:
 def _python_value(kind: str, value: Any) -> Any:
     if kind == "type":
         return tf.as_dtype(value).name
-    return {"shape": _as_shape, "tensor": _as_tensor}.get(kind, lambda plain: plain)(value)
+    if kind == "shape":
+        return _as_shape(value)
+    if kind == "tensor":
+        return _as_tensor(value)
+    return value
 
 
 def _as_shape(value: Any) -> tuple[int | None, ...] | None:
@@ -128,11 +136,10 @@ def _text(value: Any) -> Any:
 
 
 def _annotation(definition: Any, allowed: tuple[Any, ...]) -> Any:
+    """The Python type by which pydantic validates an OpDef's attribute."""
     kind = definition.type.removeprefix("list(").removesuffix(")")
     element: Any = {
-        "string": Literal.__getitem__(_text(allowed))
-        if allowed and kind == "string"
-        else str | bytes,
+        "string": str | bytes,
         "int": int,
         "float": float,
         "bool": bool,
@@ -141,6 +148,8 @@ def _annotation(definition: Any, allowed: tuple[Any, ...]) -> Any:
         "tensor": Annotated[bytes, BeforeValidator(_as_tensor)],
         "func": Any,
     }[kind]
+    if kind == "string" and allowed:
+        element = Literal.__getitem__(_text(allowed))
     minimum = definition.minimum if definition.has_minimum else None
     if kind == definition.type:
         return Annotated[element, Field(ge=minimum)]
