@@ -19,6 +19,7 @@ from opdock.contracts.judging import (
 from opdock.contracts.kernel import NATIVE_PRIORITY, PORTABLE_PRIORITY, Backend, Kernel, Tolerance
 from opdock.contracts.model_report import Finding, ModelError, ModelReport, UnportableError
 from opdock.contracts.models import ModelFormat, NodeRewrite, Repair, WrongGradient
+from opdock.contracts.patches import ImportPatch
 from opdock.declaration.attrs import Attr, TypeAttr
 from opdock.declaration.dtypes import FLOATS
 from opdock.declaration.inst import Input, Inst, wrap
@@ -72,6 +73,7 @@ __all__ = [
     "Edges",
     "ExpectedFailure",
     "Finding",
+    "ImportPatch",
     "Input",
     "Inst",
     "Invocation",

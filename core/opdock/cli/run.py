@@ -10,7 +10,9 @@ from pathlib import Path
 import click
 
 from opdock import bridge
+from opdock.contracts.patches import ImportPatch
 from opdock.registry.loading import ENTRY_POINT_GROUP
+from opdock.registry.registry import default_registry
 
 _STARTUP = Path(bridge.__file__).with_name("startup")
 
@@ -46,9 +48,11 @@ def run(
     if is_module and is_code:
         raise click.UsageError("-m and -c exclude each other")
     plugins = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    patches = default_registry().collect("opdock_import_patches", ImportPatch)
     settings = {
         "prefix": sys.prefix,
         "packages": sorted({"opdock", *(point.module.partition(".")[0] for point in plugins)}),
+        "patched": sorted({name for _, patch in patches for name in patch.modules}),
         "options": {"gradients": not no_gradients, "wait": wait},
     }
     given = os.environ if environment is None else environment

@@ -7,6 +7,7 @@ import pluggy
 from opdock.contracts.judging import Check, ExpectedFailure, OpSpec
 from opdock.contracts.kernel import Backend, Kernel
 from opdock.contracts.models import ModelFormat, NodeRewrite, Repair, WrongGradient
+from opdock.contracts.patches import ImportPatch
 
 if TYPE_CHECKING:
     import click
@@ -48,6 +49,12 @@ def opdock_expected_failures() -> list[ExpectedFailure]:
 @hookspec
 def opdock_commands() -> "list[click.Command]":
     """Subcommands of `opdock`. Every command line calls this hook, so keep it light."""
+    raise NotImplementedError
+
+
+@hookspec
+def opdock_import_patches() -> list[ImportPatch]:
+    """Changes to modules under `opdock run`, which calls this hook before the program starts."""
     raise NotImplementedError
 
 

@@ -8,6 +8,7 @@ from opdock import (
     Check,
     Defect,
     ExpectedFailure,
+    ImportPatch,
     Kernel,
     ModelFormat,
     Op,
@@ -15,7 +16,7 @@ from opdock import (
     Repair,
     hookimpl,
 )
-from opdock_cudnn import h5, reference, repairs, samples
+from opdock_cudnn import h5, programs, reference, repairs, samples
 from opdock_cudnn.ops import params, rnn
 
 # On a GPU cuDNN is the faster, so it wins wherever it has no known defect.
@@ -92,6 +93,11 @@ def opdock_expected_failures() -> list[ExpectedFailure]:
     from opdock_cudnn import defects  # Deferred: this import loads TensorFlow.
 
     return defects.EXPECTED_FAILURES
+
+
+@hookimpl
+def opdock_import_patches() -> list[ImportPatch]:
+    return programs.patches()
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""Installs the bridge once the program has imported TensorFlow.
+"""Installs the bridge, and the plugins' import patches, once the program has imported TensorFlow.
 
 `opdock run` puts this folder on PYTHONPATH and becomes a plain `python`, which runs this file as
 it starts. Nothing but the standard library is imported until then, since a program may set
@@ -11,19 +11,30 @@ import json
 import os
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import Any
+
+_CONTRIB_NOTE = (
+    "opdock: TensorFlow 2 has no tf.contrib, and `opdock run` does not bring it back. To use a "
+    "model that this program trained, rewrite its checkpoint, frozen graph or SavedModel with "
+    "`opdock port SRC DST`."
+)
 
 
 class _Watcher:
-    """A finder that sees the imports of TensorFlow, opdock and the plugins come to their end."""
+    """A finder that acts when the imports of TensorFlow, opdock and the patched modules end."""
 
-    def __init__(self, packages: list[str], options: dict[str, Any]) -> None:
+    def __init__(self, packages: list[str], patched: list[str], options: dict[str, Any]) -> None:
         self._packages, self._options = packages, options
+        self._modules = {"tensorflow", *patched, *(name.partition(".")[0] for name in patched)}
         self._unfinished: set[str] = set()
+        self._is_acting = False
+        # The patches that are still to be applied. None until the bridge is installed.
+        self._patches: list[tuple[str, str, Any]] | None = None
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != "tensorflow" and name.partition(".")[0] not in self._packages:
+        is_of_opdock = self._patches is None and name.partition(".")[0] in self._packages
+        if name not in self._modules and not is_of_opdock:
             return None
         finders = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
@@ -38,10 +49,28 @@ class _Watcher:
             loader.exec_module(module)
         finally:
             self._unfinished.discard(name)
-        # Installing imports the plugins, so none of them may be half imported.
-        if "tensorflow" in sys.modules and not self._unfinished and self in sys.meta_path:
-            sys.meta_path.remove(self)
-            _install(self._options)
+        # Installing and patching import the plugins and Keras, so none may be half imported.
+        if "tensorflow" in sys.modules and not self._unfinished and not self._is_acting:
+            self._is_acting = True
+            try:
+                self._install_and_patch()
+            finally:
+                self._is_acting = False
+
+    def _install_and_patch(self) -> None:
+        if self._patches is None:
+            self._patches = _install(self._options)
+        # A patch may import a module that another patch waits for.
+        while ready := [patch for patch in self._patches if sys.modules.get(patch[1])]:
+            for patch in ready:
+                self._patches.remove(patch)
+                plugin, name, apply = patch
+                try:
+                    apply(sys.modules[name])
+                except Exception as error:  # The program may not need what failed.
+                    print(
+                        f"opdock: plugin {plugin} cannot patch {name}: {error!r}", file=sys.stderr
+                    )
 
 
 class _Loader:
@@ -56,7 +85,8 @@ class _Loader:
         self._watcher.execute(self._loader, module)
 
 
-def _install(options: dict[str, Any]) -> None:
+def _install(options: dict[str, Any]) -> list[tuple[str, str, Any]]:
+    """Installs the bridge. Returns the import patches as (plugin, module, function)."""
     import opdock
     from opdock.bridge import devices
 
@@ -68,9 +98,24 @@ def _install(options: dict[str, Any]) -> None:
         print(f"opdock: {error}", file=sys.stderr)
         raise SystemExit(2) from None
     devices.replace_absent_gpus()
+    patches = registry.collect("opdock_import_patches", opdock.ImportPatch)
     for plugin in registry.plugins():
         for problem in plugin.errors:
             print(f"opdock: plugin {plugin.name} is broken: {problem}", file=sys.stderr)
+    return [(plugin.name, name, patch.apply) for plugin, patch in patches for name in patch.modules]
+
+
+def _explain_contrib() -> None:
+    """Adds a note to the error that ends a program which uses tf.contrib."""
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        is_lookup = isinstance(error, ImportError | AttributeError)
+        if is_lookup and "tensorflow" in str(error) and "contrib'" in str(error):
+            error.add_note(_CONTRIB_NOTE)
+        previous(kind, error, trace)
+
+    sys.excepthook = hook
 
 
 def _start() -> None:
@@ -78,7 +123,9 @@ def _start() -> None:
     settings = json.loads(os.environ.get("OPDOCK_RUN", "{}"))
     # Child processes inherit all this, also those of a Python that has no opdock.
     if settings.get("prefix") == sys.prefix:
-        sys.meta_path.insert(0, _Watcher(settings["packages"], settings["options"]))
+        watcher = _Watcher(settings["packages"], settings.get("patched", []), settings["options"])
+        sys.meta_path.insert(0, watcher)
+        _explain_contrib()
 
     # This file hides the environment's own sitecustomize, which must still run.
     this = sys.modules.pop(__name__)

@@ -29,7 +29,7 @@ def model_from(file: Saved, custom_objects: Mapping[str, Any] | None) -> Any:
     def load_weights(filepath: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         # Keras 3 reads an old file by order, and the rebuilt layers may be in another.
         path = Path(filepath)
-        is_old = h5.kind_of(path) == h5.KIND and reading.has_keras_2_weights(path)
+        is_old = h5.kind_of(path) == h5.KIND and reading.is_from_keras_2(path)
         if is_old and not args and not any(kwargs.values()):
             _warn(rebuilt.load_weights(reading.read(path)))
         else:

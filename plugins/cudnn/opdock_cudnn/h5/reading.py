@@ -80,7 +80,7 @@ def read(path: Path) -> Saved:
         raise ModelError(f"{path} is truncated or damaged: {error}") from error
 
 
-def has_keras_2_weights(path: Path) -> bool:
+def is_from_keras_2(path: Path) -> bool:
     """Whether an HDF5 file was written by Keras 2."""
     with h5py.File(path, "r") as file:
         return _text(file.attrs.get("keras_version", "")).startswith("2.")
