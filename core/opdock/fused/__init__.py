@@ -1,6 +1,7 @@
 """Compiled CPU kernels, written in Python. Importing this loads neither numba nor TensorFlow."""
 
 from opdock.fused._activations import sigmoid, tanh
+from opdock.fused._arrays import clear, copy, empty, sum_rows, zeros
 from opdock.fused._kernel import Function, kernel
 from opdock.fused._language import (
     Vector,
@@ -17,19 +18,30 @@ from opdock.fused._language import (
     total,
     where,
 )
+from opdock.fused._layers import History, Weights, layer_backward, layer_forward
 from opdock.fused._machine import LANES, unavailable
+from opdock.fused._schedule import Sequences, clear_padding
 from opdock.fused._signature import Input, Output, Variable
 
 __all__ = [
     "LANES",
     "Function",
+    "History",
     "Input",
     "Output",
+    "Sequences",
     "Variable",
     "Vector",
+    "Weights",
+    "clear",
+    "clear_padding",
+    "copy",
+    "empty",
     "inline",
     "jit",
     "kernel",
+    "layer_backward",
+    "layer_forward",
     "load",
     "parallel",
     "prefetch",
@@ -38,9 +50,11 @@ __all__ = [
     "splat",
     "sqrt",
     "store",
+    "sum_rows",
     "tanh",
     "threads",
     "total",
     "unavailable",
     "where",
+    "zeros",
 ]

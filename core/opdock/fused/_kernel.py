@@ -5,13 +5,17 @@ import logging
 import os
 import threading
 from collections import namedtuple
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from opdock.declaration.autograph import unconverted
+from opdock.declaration.op import Op
 from opdock.errors import NoKernelError, SchemaError
 from opdock.fused import _cache, _language, _machine
+from opdock.fused._op_kernel import Arguments, OpKernel
 from opdock.fused._signature import Parameter, Signature, Variable
+
+Gradient: TypeAlias = Callable[[Any, Any, Any], Mapping[str, Any]]
 
 _log = logging.getLogger("opdock")
 _loading = threading.RLock()
@@ -40,6 +44,8 @@ class Function:
         self._inputs = {each.name: each for each in self._signature.inputs}
         outputs = [each.name for each in self._signature.outputs]
         self._result: Any = namedtuple("Outputs", outputs)  # type: ignore[misc]
+        self._arguments: Any = namedtuple("Inputs", self._inputs)  # type: ignore[misc]
+        self._gradient: Gradient | None = None
         self._compute = 0
         self._op: Callable[..., Any] | None = None
 
@@ -49,6 +55,23 @@ class Function:
     def unavailable(self) -> str | None:
         """Say why this cannot run in this process, or return None if it can."""
         return _machine.unavailable(variables=bool(self._signature.variables))
+
+    def gradient(self, function: Gradient) -> Gradient:
+        """Decorate the function `(inputs, outputs, upstream)` that gives this kernel's gradient.
+
+        It gets three named tuples of tensors, and returns the inputs' gradients by name.
+        """
+        self._gradient = function
+        return function
+
+    def for_op(self, op: type[Op], arguments: Arguments) -> Callable[..., Any]:
+        """This function as the `fn` of a `Kernel` for the op. Outputs are matched by name.
+
+        `arguments` takes the op's inputs and attributes by keyword, and returns this function's
+        inputs by name. It may pass tensors on but not compute with them, since the bridge uses it
+        to run this function directly on the op's nodes.
+        """
+        return OpKernel(self, op, arguments)
 
     def load(self) -> None:
         """Compile this now if need be, and register its op, which a saved graph may hold."""
@@ -63,9 +86,15 @@ class Function:
             linker.define_symbols()
             self._compute = linker.link(*self._machine_code(linker.target()))
             _machine.use_intra_op_threads()
-            self._op = _registration.register(self._name, self._signature, self._compute)
+            self._op = _registration.register(
+                self._name, self._signature, self._compute, self._differentiate
+            )
 
     def __call__(self, /, **arguments: Any) -> Any:
+        return self._result._make(self._run(arguments)[0])
+
+    def _run(self, arguments: Mapping[str, Any]) -> tuple[Sequence[Any], Any]:
+        """The outputs, and what the raw op returned: with no outputs, its operation or None."""
         import tensorflow as tf
 
         if arguments.keys() != self._inputs.keys():
@@ -77,12 +106,26 @@ class Function:
         if self._op is None:
             self.load()
         assert self._op
-        outputs = self._op(**{f"input_{i}": each for i, each in enumerate(tensors.values())})
+        returned = self._op(**{f"input_{i}": each for i, each in enumerate(tensors.values())})
         count = len(self._result._fields)
-        result = self._result._make([outputs] if count == 1 else outputs if count else [])
+        outputs = [returned] if count == 1 else returned if count else []
         if not tf.executing_eagerly():
-            _set_static_shapes(self._signature, tensors, result)
-        return result
+            _set_static_shapes(self._signature, tensors, outputs)
+        return outputs, returned
+
+    def _loaded_address(self) -> int:
+        self.load()
+        return self._compute
+
+    def _differentiate(self, op: Any, *upstream: Any) -> list[Any]:
+        import tensorflow as tf
+
+        if self._gradient is None:
+            raise LookupError(f"the fused kernel {self._name} has no gradient")
+        dense = [None if each is None else tf.convert_to_tensor(each) for each in upstream]
+        inputs, outputs = self._arguments._make(op.inputs), self._result._make(op.outputs)
+        gradients = self._gradient(inputs, outputs, self._result._make(dense))
+        return [gradients.get(name) for name in self._inputs]
 
     def _converted(self, parameter: Parameter, value: Any) -> Any:
         import tensorflow as tf

@@ -95,6 +95,11 @@ def load_whole(array: Array, *index: int) -> Vector:
     _only_compiled("load_whole")
 
 
+def load_repeated(array: Array, *index: int) -> Vector:
+    """`splat(array[index])`, without numba's test for a negative index."""
+    _only_compiled("load_repeated")
+
+
 def rounded(vector: Vector) -> Vector:
     """The nearest whole number in each lane."""
     _only_compiled("rounded")

@@ -43,6 +43,7 @@ VARIABLE_SYMBOLS = (
 THREAD_COUNT_SYMBOL = "opdock_fused_threads"
 thread_count = ctypes.c_int64(1)
 """Compiled code reads this under the name `THREAD_COUNT_SYMBOL`."""
+_session_threads = 0
 
 
 def _lanes() -> int:
@@ -83,12 +84,17 @@ def tensorflow_library() -> Any:
 
 
 def use_intra_op_threads(of_session: int = 0) -> None:
-    """Give compiled code as many threads as TensorFlow gives one op. 0 means "not set"."""
+    """Give compiled code as many threads as TensorFlow gives one op. 0 means "not set".
+
+    As in TensorFlow, the first Session that sets a number sets it for the process.
+    """
     import tensorflow as tf
 
+    global _session_threads
+    _session_threads = _session_threads or max(of_session, 0)
     from_environment = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
     thread_count.value = (
-        of_session
+        _session_threads
         or tf.config.threading.get_intra_op_parallelism_threads()
         or (int(from_environment) if from_environment.isdecimal() else 0)
         or _usable_cores()

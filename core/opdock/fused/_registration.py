@@ -5,16 +5,21 @@ import functools
 import itertools
 import re
 from collections.abc import Callable
-from ctypes import c_char_p, c_int, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
+import tensorflow as tf
+
+from opdock.contracts.judging import Array
 from opdock.errors import PluginError
 from opdock.fused._machine import tensorflow_library
 from opdock.fused._signature import Signature, Variable
 from opdock.runtime import _tf_private
 
 
-def register(name: str, signature: Signature, compute: int) -> Callable[..., Any]:
+def register(
+    name: str, signature: Signature, compute: int, gradient: Callable[..., Any]
+) -> Callable[..., Any]:
     """Define an op and its kernel. Returns a function that takes the op's inputs in order."""
     op = _free_op_name(name)
     definition = _function("TF_NewOpDefinitionBuilder", c_void_p, c_char_p)(op.encode())
@@ -37,7 +42,18 @@ def register(name: str, signature: Signature, compute: int) -> Callable[..., Any
     _checked(
         "TF_RegisterKernelBuilder", b"opdock", new_builder(op.encode(), b"CPU", None, compute, None)
     )
+    tf.RegisterGradient(op)(gradient)
     return _tf_private.generate_wrapper(_tf_private.op_def(op))
+
+
+def constant(value: Array) -> int:
+    """The address of a new TF_Tensor with this value, which is never deleted."""
+    allocate = _function("TF_AllocateTensor", c_void_p, c_int, c_void_p, c_int, c_size_t)
+    shape = (c_int64 * value.ndim)(*value.shape)
+    tensor = allocate(tf.as_dtype(value.dtype).as_datatype_enum, shape, value.ndim, value.nbytes)
+    data = _function("TF_TensorData", c_void_p, c_void_p)(tensor)
+    ctypes.memmove(data, value.tobytes(), value.nbytes)
+    return int(tensor)
 
 
 def _free_op_name(name: str) -> str:

@@ -190,6 +190,16 @@ def _load_whole(*kinds: Any) -> Any:
     return (VECTOR, emit) if _starts_vector(*kinds) else None
 
 
+@primitive(_language.load_repeated)
+def _load_repeated(*kinds: Any) -> Any:
+    def emit(context: Any, builder: Any, values: Any) -> Any:
+        place = _Place(context, builder, kinds, values)
+        place.check_bounds(1)
+        return _repeated(builder, builder.load(place.element))
+
+    return (VECTOR, emit) if _starts_vector(*kinds) else None
+
+
 @primitive(_language.load)
 def _load(*kinds: Any) -> Any:
     def emit(context: Any, builder: Any, values: Any) -> Any:

@@ -1,0 +1,68 @@
+"""A compiled function as the kernel of a declared op, for builders and for the bridge."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from opdock.declaration.autograph import unconverted
+from opdock.declaration.op import Op
+
+if TYPE_CHECKING:
+    from opdock.fused._kernel import Function
+
+Arguments = Callable[..., Mapping[str, Any]]
+
+_DISCARDED = -1
+
+
+class _NodeInput(NamedTuple):
+    position: int
+
+
+class OpKernel:
+    """Called as `tf.raw_ops.<Op>` is. The op's outputs are the function's of the same names."""
+
+    def __init__(self, function: "Function", op: type[Op], arguments: Arguments) -> None:
+        self._function, self._schema, self._arguments = function, op.schema, arguments
+        unconverted(self)
+
+    def __call__(self, /, **call: Any) -> Any:
+        flat, returned = self._function._run(self._arguments(**call))
+        if not flat:
+            return returned
+        result = self._function._result._make(flat)
+        outputs = tuple(getattr(result, name) for name in self._schema.output_args)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    @property
+    def can_be_bound(self) -> bool:
+        """Whether each of the op's arguments is one tensor, as `bind` needs."""
+        args = *self._schema.input_args.values(), *self._schema.output_args.values()
+        return not any(arg.count or arg.resource for arg in args)
+
+    def bind(self, attrs: Mapping[str, Any]) -> int:
+        """Prepare to run directly on nodes of the op that have these attributes.
+
+        Returns the address of an array of words, which is never freed: the compute callback, and
+        then the binding that it takes as its first argument. `_native.tensors` has that format.
+        """
+        from opdock.fused import _registration
+        from opdock.fused._native import linker
+
+        inputs = {name: _NodeInput(index) for index, name in enumerate(self._schema.input_args)}
+        arguments = self._arguments(**inputs, **attrs)
+        words = [self._function._loaded_address()]
+        for parameter in self._function._signature.inputs:
+            value = arguments[parameter.name]
+            if isinstance(value, _NodeInput):
+                words.append(value.position)
+            else:
+                words.append(-_registration.constant(np.asarray(value, parameter.declared.dtype)))
+        outputs = list(self._schema.output_args)
+        for parameter in self._function._signature.outputs:
+            words.append(outputs.index(parameter.name) if parameter.name in outputs else _DISCARDED)
+        array = (ctypes.c_int64 * len(words))(*words)
+        linker.keep_forever(array)
+        return ctypes.addressof(array)
