@@ -59,6 +59,10 @@ def xla_allowed() -> bool:
     return compiler.can_compile()
 
 
+def is_inside_without_xla() -> bool:
+    return not _allowed.get()
+
+
 def _after_fork() -> None:
     """A child has none of the threads of TensorFlow's runtime, so any function would hang."""
     global _has_lost_its_threads

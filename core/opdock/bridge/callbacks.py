@@ -16,11 +16,12 @@ from typing import Any
 import tensorflow as tf
 
 from opdock.authoring.node_runs import running_node
-from opdock.bridge import capi, choice, failures, signals
+from opdock.bridge import capi, choice, failures, shortcut, signals
 from opdock.bridge.node import BridgedNode
 from opdock.bridge.workers import Workers
 from opdock.errors import NotReadyError
 from opdock.registry.registry import Registry
+from opdock.registry.replacement import accelerators
 
 _SHORTEST_RETRY_SECONDS = 0.001
 _LONGEST_RETRY_SECONDS = 0.05
@@ -50,7 +51,10 @@ def register_missing(registry: Registry, wait: float) -> None:
     _add_hooks()
     for op, types in choice.gaps(registry, variables):
         _registries.setdefault(op, []).append((types, registry))
-        capi.register(op, types, _create, _compute)
+        compute = capi.compute_callback(_compute)
+        if accelerators(registry, op):
+            compute = shortcut.compute_callback(compute)
+        capi.register(op, types, _create, compute)
 
 
 def _create(construction: int) -> int | None:
@@ -58,7 +62,7 @@ def _create(construction: int) -> int | None:
     try:
         node = _shared_node(tf.compat.v1.NodeDef.FromString(capi.node_def(construction)))
         node.check_not_running()
-        return capi.KernelState.allocate(id(node))
+        return capi.KernelState.allocate(id(node), node.shortcut)
     except BaseException as error:
         if signals.is_from_handler(error):
             raise  # `_rescue` fails the construction, and raises this in the caller.
@@ -101,7 +105,7 @@ class _Run:
     """One run of a node. It ends with outputs or with an error, and is finished exactly once."""
 
     def __init__(self, kernel: int, context: int, done: int) -> None:
-        state = capi.KernelState.from_address(kernel)
+        self._state = state = capi.KernelState.from_address(kernel)
         self._node, self._index = _nodes_by_id[state.node_id], state.next_run()
         self._context = capi.Context(context, done)
         self._start = time.monotonic()
@@ -149,6 +153,7 @@ class _Run:
         try:
             with running_node(self._index):
                 self._node.run(self._context)
+            self._state.shortcut = self._node.shortcut
         except NotReadyError as error:
             waited = time.monotonic() - self._start
             # A stateless node has nothing to wait for, and may be running under the GIL.

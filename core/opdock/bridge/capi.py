@@ -21,6 +21,7 @@ from opdock.runtime.tf_kernels import BRIDGED_PRIORITY
 _P = c_void_p
 _Create = CFUNCTYPE(_P, _P)
 _Compute = CFUNCTYPE(None, _P, _P, _P)
+_Shortcut = CFUNCTYPE(None, _P, _P)
 _Copy = CFUNCTYPE(None, _P, _P, _P)
 
 # Each function's result, then its arguments.
@@ -30,6 +31,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "TF_SetStatus": (None, _P, c_int, c_char_p),
     "TF_GetCode": (c_int, _P),
     "TF_Message": (c_char_p, _P),
+    "TF_NewBuffer": (ctypes.POINTER(c_size_t),),
+    "TF_GetSerializedConfigProto": (None, _P, _P, _P),
     "TF_DeleteBuffer": (None, _P),
     "TF_NewAsyncKernelBuilder": (_P, c_char_p, c_char_p, _Create, _Compute, _P),
     "TF_KernelBuilder_TypeConstraint": (None, _P, c_char_p, c_int, _P),
@@ -91,11 +94,18 @@ def reaches_variables() -> bool:
     return all(hasattr(library(), symbol) for symbol in _VARIABLE_FUNCTIONS)
 
 
-def register(
-    op: str, types: Mapping[str, int], create: Callable[..., Any], compute: Callable[..., Any]
-) -> None:
-    """Add a CPU kernel. `create` returns a `KernelState`, which `compute` then gets."""
-    callbacks = _immortal(_Create, create), _immortal(_Compute, compute)
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, _P).value or 0
+
+
+def compute_callback(compute: Callable[..., Any]) -> int:
+    """The address of a C function that calls `compute(state, context, done)`."""
+    return address_of(_immortal(_Compute, compute))
+
+
+def register(op: str, types: Mapping[str, int], create: Callable[..., Any], compute: int) -> None:
+    """Add a CPU kernel. `create` returns a `KernelState`, which the callback `compute` gets."""
+    callbacks = _immortal(_Create, create), _Compute(compute)
     builder = library().TF_NewAsyncKernelBuilder(op.encode(), b"CPU", *callbacks, _libc().free)
     library().TF_KernelBuilder_Priority(builder, PRIORITY)
     for attr, dtype in types.items():
@@ -117,15 +127,16 @@ def fail_construction(construction: int, code: int, message: str) -> None:
 class KernelState(ctypes.Structure):
     """What one kernel of TensorFlow's owns. It is C memory, so that freeing it needs no Python."""
 
-    _fields_ = (("node_id", c_size_t), ("runs", c_int64))
+    _fields_ = (("node_id", c_size_t), ("runs", c_int64), ("shortcut", c_size_t))
     _counting = threading.RLock()
 
     @classmethod
-    def allocate(cls, node_id: int) -> int:
+    def allocate(cls, node_id: int, shortcut: int) -> int:
         address: int | None = _libc().calloc(1, ctypes.sizeof(cls))
         if address is None:
             raise MemoryError
-        cls.from_address(address).node_id = node_id
+        state = cls.from_address(address)
+        state.node_id, state.shortcut = node_id, shortcut
         return address
 
     def next_run(self) -> int:
@@ -172,6 +183,27 @@ class Context:
             strings = np.empty(elements.shape, object)
             strings.flat[:] = [_string_at(address) for address in _addresses(elements)]
             return strings
+
+    def input_shape(self, index: int) -> tuple[int, ...]:
+        tensor = _P()
+        _checked(library().TF_GetInput, self._pointer, index, byref(tensor))
+        with _elements(tensor) as elements:
+            return elements.shape
+
+    def intra_op_threads(self) -> int:
+        """The setting of the Session that runs this node, or 0."""
+        buffer = library().TF_NewBuffer()
+        try:
+            _checked(library().TF_GetSerializedConfigProto, self._pointer, buffer)
+            config = tf.compat.v1.ConfigProto.FromString(ctypes.string_at(buffer[0], buffer[1]))
+        finally:
+            library().TF_DeleteBuffer(buffer)
+        return int(config.intra_op_parallelism_threads)
+
+    def run_shortcut(self, shortcut: int) -> None:
+        """Run a fused kernel on this context, as the callback of `bridge.shortcut` does."""
+        kernel = _Shortcut(c_size_t.from_address(shortcut).value)
+        kernel(shortcut + ctypes.sizeof(c_size_t), self._pointer)
 
     def set_output(self, index: int, dtype: tf.DType, value: Array) -> None:
         shape = (c_int64 * value.ndim)(*value.shape)

@@ -11,11 +11,17 @@ import tensorflow as tf
 
 from opdock.bridge import choice
 from opdock.bridge.capi import Context
+from opdock.declaration.invocation import Invocation
 from opdock.declaration.op import Op, settings_of
-from opdock.errors import PluginError
+from opdock.errors import PluginError, SchemaError
+from opdock.fused._machine import use_intra_op_threads
+from opdock.fused._op_kernel import OpKernel
 from opdock.registry.registry import Registry
+from opdock.registry.replacement import accelerator_for, accelerators
 from opdock.registry.selection import Mode
 from opdock.runtime import _tf_private
+
+_REMEMBERED_SHAPES = 256
 
 _updating = threading.RLock()
 """Held by a kernel that works on copies of variables, so that no other loses its update."""
@@ -38,6 +44,10 @@ class BridgedNode:
         self._node_def, self._registry, self._mode = node_def, registry, mode
         self._inputs = [_dtypes(arg, node_def) for arg in definition.input_arg]
         self._outputs = [_dtypes(arg, node_def) for arg in definition.output_arg]
+        self.shortcut = 0
+        """Once a run has been large enough for a fused kernel, what `OpKernel.bind` returned."""
+        self._has_accelerator = bool(accelerators(registry, self.op))
+        self._accelerator = functools.lru_cache(_REMEMBERED_SHAPES)(self._find_accelerator)
 
     def check_not_running(self) -> None:
         if self in _running.nodes:
@@ -56,6 +66,11 @@ class BridgedNode:
 
     def run(self, context: Context) -> None:
         self.check_not_running()
+        if self._has_accelerator and not self.shortcut:
+            self._look_for_shortcut(context)
+        if self.shortcut:
+            context.run_shortcut(self.shortcut)
+            return
         outer, _running.nodes = _running.nodes, (*_running.nodes, self)
         try:
             with _tf_private.plain_eager_mode(), tf.device(None), tf.device(self._device):
@@ -67,6 +82,37 @@ class BridgedNode:
                     )
         finally:
             _running.nodes = outer
+
+    def _look_for_shortcut(self, context: Context) -> None:
+        dtypes = [dtype for group in self._inputs for dtype in group]
+        if tf.resource in dtypes or any(len(group) != 1 for group in self._inputs):
+            return
+        found = self._accelerator(tuple(map(context.input_shape, range(len(dtypes)))))
+        if found:
+            kernel, attrs = found
+            if self.is_stateful:  # Any other node may be run by Grappler, outside a Session.
+                use_intra_op_threads(context.intra_op_threads())
+            self.shortcut = kernel.bind(attrs)
+
+    def _find_accelerator(
+        self, shapes: tuple[tuple[int, ...], ...]
+    ) -> tuple[OpKernel, dict[str, Any]] | None:
+        """The fused kernel for inputs of these shapes, and the attributes that it takes."""
+        schema = self.builder.schema
+        # Only shapes count here, so all arrays are views of a single zero.
+        inputs = [
+            np.broadcast_to(np.zeros((), dtype.as_numpy_dtype), shape)
+            for (dtype,), shape in zip(self._inputs, shapes, strict=True)
+        ]
+        try:
+            attrs = dict(settings_of(self.builder).attrs)
+            call = Invocation.of_arrays(schema, attrs, self.named(inputs))
+        except SchemaError:
+            return None  # The ordinary way reports it, if the real inputs are mistaken too.
+        kernel = accelerator_for(self._registry, call)
+        if kernel and isinstance(kernel.fn, OpKernel) and kernel.fn.can_be_bound:
+            return kernel.fn, call.kernel_attrs
+        return None
 
     def named(self, inputs: Iterable[Any]) -> dict[str, Any]:
         """The node's flat inputs as `call` takes them."""

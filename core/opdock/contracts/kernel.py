@@ -70,6 +70,14 @@ class Kernel:
     """It is never a default, bridged or ported, and the kit leaves it out unless it is named."""
     unavailable: Callable[[], str | None] | None = field(default=None, repr=False)
     """Says why it cannot run on this machine, such as a missing library, or None if it can."""
+    unsupported: Callable[[Invocation], str | None] | None = field(default=None, repr=False)
+    """Says which of a call's attributes it cannot serve, or None if it serves them all."""
+    accelerates: Callable[[Invocation], bool] | None = field(default=None, repr=False)
+    """Makes it an accelerator, and says whether a call is large enough to gain from it.
+
+    An accelerator's priority does not count. It becomes the default for such a call only in place
+    of a winner from its own plugin.
+    """
 
     def __post_init__(self) -> None:
         if self.defects is None or callable(self.defects):

@@ -11,12 +11,26 @@ from opdock.registry.selection import Mode, Request, select
 
 
 def replacements(registry: Registry, op: str) -> dict[Kernel, Plugin]:
-    """An op's CPU kernels, less the native one and those that run only when they are named."""
+    """An op's CPU kernels, less the native one, accelerators, and those that must be named."""
     return {
         kernel: registry.owner(kernel)
         for kernel in registry.kernels(op)
-        if "cpu" in kernel.backends and not kernel.is_native and not kernel.only_when_named
+        if "cpu" in kernel.backends
+        and not (kernel.is_native or kernel.only_when_named or kernel.accelerates)
     }
+
+
+def accelerators(registry: Registry, op: str) -> dict[Kernel, Plugin]:
+    return {kernel: registry.owner(kernel) for kernel in registry.kernels(op) if kernel.accelerates}
+
+
+def accelerator_for(registry: Registry, call: Invocation) -> Kernel | None:
+    """The accelerator that takes the place of the best replacement in this call, if one does."""
+    op = call.schema.name
+    gradient = registry.declaration(op).differentiable
+    request = Request(op, "cpu", call.dtype, call=call, mode="eager", gradient=gradient)
+    winner = select(request, replacements(registry, op) | accelerators(registry, op)).winner
+    return winner if winner and winner.accelerates else None
 
 
 def ranked_replacements(

@@ -6,12 +6,13 @@ from typing import Literal, TypeAlias
 
 from opdock.contracts.kernel import BUILT_IN_BACKENDS, Kernel
 from opdock.declaration.invocation import Invocation
-from opdock.errors import NoKernelError, PluginError
+from opdock.errors import NoKernelError, PluginError, UnsupportedError
 from opdock.registry import stock
 from opdock.registry.loading import TENSORFLOW, Plugin
 
-Mode: TypeAlias = Literal["eager", "traced", "any"]
-"""How a call runs. With "any", the default is a kernel that serves both ways."""
+Mode: TypeAlias = Literal["eager", "traced", "unsaved", "any"]
+"""How a call runs. "unsaved" is traced into a graph that never leaves this process, and so may hold
+an accelerator's nodes. With "any", the default is a kernel that serves every way."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Request:
     mode: Mode = "any"
     gradient: bool = False
     """Whether the op is differentiable."""
+    accelerate: bool = True
+    """Whether an accelerator may take the winner's place."""
 
     def __str__(self) -> str:
         dtype = f" with {self.dtype}" if self.dtype else ""
@@ -63,7 +66,12 @@ class Explanation:
     def resolve(self) -> Kernel:
         if self.winner:
             return self.winner
-        raise (PluginError if self.is_tie else NoKernelError)(str(self))
+        if self.is_tie:
+            raise PluginError(str(self))
+        named = (each.kernel for each in self.candidates if each.kernel.name == self.request.name)
+        if any(_unsupported(kernel, self.request) for kernel in named):
+            raise UnsupportedError(str(self))
+        raise NoKernelError(str(self))
 
     def __str__(self) -> str:
         if self.is_tie:
@@ -83,8 +91,9 @@ class Explanation:
 
 def select(request: Request, kernels: Mapping[Kernel, Plugin]) -> Explanation:
     """Rule out the kernels that cannot serve the request, and rank the rest."""
-    lost = {kernel: _objection(kernel, plugin, request) for kernel, plugin in kernels.items()}
-    eligible = [kernel for kernel in kernels if lost[kernel] is None]
+    accelerators = [k for k in kernels if k.accelerates and request.name is None]
+    lost = {k: _objection(k, kernels[k], request) for k in kernels if k not in accelerators}
+    eligible = [kernel for kernel in lost if lost[kernel] is None]
     if request.xla and any(kernel.xla for kernel in eligible):
         lost.update({k: "it does not compile under XLA" for k in eligible if not k.xla})
         eligible = [kernel for kernel in eligible if kernel.xla]
@@ -93,6 +102,15 @@ def select(request: Request, kernels: Mapping[Kernel, Plugin]) -> Explanation:
         eligible = [kernel for kernel in eligible if kernel.has_gradient]
     best = max((kernel.priority for kernel in eligible), default=0)
     lost.update({k: f"its priority is below {best}" for k in eligible if k.priority < best})
+    for accelerator in accelerators:
+        leaders = [kernel for kernel in lost if lost[kernel] is None]
+        if len(leaders) == 1 and kernels[leaders[0]] is kernels[accelerator]:
+            lost[accelerator] = _objection(accelerator, kernels[accelerator], request)
+            if lost[accelerator] is None:
+                lost[leaders[0]] = f"{accelerator.name} is faster"
+        else:
+            reason = "it only replaces a winner from its own plugin"
+            lost[accelerator] = _why_it_cannot_run(accelerator, request) or reason
     candidates = [Candidate(kernel, plugin, lost[kernel]) for kernel, plugin in kernels.items()]
     candidates.sort(key=lambda candidate: (candidate.lost is not None, -candidate.kernel.priority))
     return Explanation(request, tuple(candidates))
@@ -120,8 +138,14 @@ def _why_it_cannot_run(kernel: Kernel, request: Request) -> str | None:
         return f"it runs on {', '.join(kernel.backends) or 'no backend'}, not {request.backend}"
     if request.dtype and kernel.dtypes is not None and request.dtype not in kernel.dtypes:
         return f"it takes {', '.join(kernel.dtypes)}, not {request.dtype}"
-    if kernel.eager_only and request.mode == "traced":
+    if kernel.eager_only and request.mode in ("traced", "unsaved"):
         return "it cannot be traced"
+    return _unsupported(kernel, request)
+
+
+def _unsupported(kernel: Kernel, request: Request) -> str | None:
+    if kernel.unsupported and request.call and (option := kernel.unsupported(request.call)):
+        return f"it does not support {option}"
     return None
 
 
@@ -145,8 +169,13 @@ def _why_it_is_no_default(kernel: Kernel, request: Request) -> str | None:
     if request.mode != "eager":
         if kernel.eager_only:
             return "it is a default only for eager calls, since it cannot be traced"
-        if not kernel.stock_ops:
+        if not kernel.stock_ops and not (kernel.accelerates and request.mode == "unsaved"):
             return "it is a default only for eager calls, since stock TensorFlow lacks its nodes"
+    if kernel.accelerates:
+        if not request.accelerate or (request.xla and not kernel.xla):
+            return "this call needs TensorFlow's own ops"
+        if request.call and request.call.sizes and not kernel.accelerates(request.call):
+            return "the call is too small to gain from it"
     if request.call and (defects := kernel.defects_in(request.call, request.backend)):
         return f"it has a known defect: {defects[0].reason}"
     return None

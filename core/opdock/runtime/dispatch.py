@@ -14,7 +14,7 @@ from opdock.declaration.op import Op, registry_of, settings_of
 from opdock.declaration.schema import Schema
 from opdock.errors import OpdockError, SchemaError
 from opdock.registry.registry import Registry, default_registry
-from opdock.runtime import nodes, placement
+from opdock.runtime import acceleration, nodes, placement
 from opdock.runtime._tf_private import EagerTensor, eager_context, eager_dtype, eager_shape
 from opdock.runtime.convert import convert
 from opdock.runtime.guards import TracedInvocation
@@ -85,10 +85,7 @@ def _call_converted(
     plan = plans.get(key)
     if plan is None:
         invocation = Invocation(schema, attrs, operands).validate()
-        devices = (operand.device for operand in flat)
-        plan = _plan(
-            invocation, *placement.place(invocation, settings, devices, _registry(builder))
-        )
+        plan = _placed_plan(builder, invocation, [operand.device for operand in flat])
         if not invocation.reads_values:
             _remember(plans, key, plan)
             # A handle's own shape and dtype say nothing of its variable.
@@ -109,6 +106,23 @@ def _convert_eagerly(builder: Op, attrs: Mapping[str, Any], inputs: dict[str, An
     device = placement.checked_device(builder.schema.name, target or enclosing, _registry(builder))
     with tf.device(device):
         return convert(builder.schema, attrs, inputs)
+
+
+def _placed_plan(builder: Op, invocation: Invocation, variable_devices: list[str]) -> Plan:
+    settings = settings_of(builder)
+    place = functools.partial(
+        placement.place, invocation, settings, variable_devices, _registry(builder)
+    )
+    kernel, device = place()
+    chosen = _plan(invocation, kernel, device)
+    if settings.kernel or not kernel.accelerates:
+        return chosen
+    replaced = _plan(invocation, *place(accelerate=False))
+
+    def run(tensors: Mapping[str, Any]) -> Any:
+        return replaced(tensors) if acceleration.needs_plain_ops(tensors) else chosen(tensors)
+
+    return run
 
 
 def _plan(invocation: Invocation, kernel: Kernel, device: str | None) -> Plan:

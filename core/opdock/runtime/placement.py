@@ -11,7 +11,7 @@ from opdock.declaration.op import Settings
 from opdock.errors import NoKernelError, PlacementError
 from opdock.registry.registry import Registry
 from opdock.registry.selection import Request, select
-from opdock.runtime import _tf_private
+from opdock.runtime import _tf_private, acceleration
 from opdock.runtime.devices import backend_of, devices_agree, matching_devices, parse_device
 
 
@@ -28,6 +28,7 @@ def place(
     variable_devices: Iterable[str],
     registry: Registry,
     any_backend: bool = False,
+    accelerate: bool = True,
 ) -> tuple[Kernel, str | None]:
     """The kernel, and the device scope to run it in if it needs one.
 
@@ -54,8 +55,10 @@ def place(
         name=settings.kernel,
         xla=not is_eager and _tf_private.inside_xla(),
         call=call,
-        mode="eager" if is_eager else "traced",
+        mode="eager" if is_eager else acceleration.tracing_mode(),
         gradient=registry.declaration(op).differentiable,
+        # Another task's TensorFlow does not have the ops that are defined in this process.
+        accelerate=accelerate and spec.job in (None, "localhost"),
     )
     kernels = {kernel: registry.owner(kernel) for kernel in registry.kernels(op)}
     refusals = []
