@@ -45,7 +45,7 @@ def test_explain_names_the_winner_on_each_backend():
 
 def test_plugins_counts_what_each_adds():
     rows = {row["name"]: row for row in json.loads(invoke("plugins", "--json"))}
-    assert (rows["lstm"]["ops"], rows["lstm"]["kernels"], rows["lstm"]["errors"]) == (8, 16, [])
+    assert (rows["lstm"]["ops"], rows["lstm"]["kernels"], rows["lstm"]["errors"]) == (8, 20, [])
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,12 @@ def _has_an_empty_sequence(call: Invocation) -> bool:
     return lengths is not None and not (lengths.size and lengths.all())
 
 
-def _has_portable_reserve_space(call: Invocation) -> bool:
+def _has_foreign_reserve_space(call: Invocation) -> bool:
+    """cuDNN's is a long vector, the portable kernel's a short one, and the fused one's a matrix."""
     shape = call.shape("reserve_space")
-    return shape is not None and isinstance(shape[0], int) and shape == (MASK_SEED_DIGITS,)
+    if not shape:
+        return False
+    return len(shape) > 1 or (isinstance(shape[0], int) and shape[0] == MASK_SEED_DIGITS)
 
 
 def _has_a_projection(call: Invocation) -> bool:
@@ -90,7 +93,7 @@ OF_V3 = [
 OF_BACKPROP_V3 = [
     *OF_V3,
     _read_in_source(
-        "it cannot read the portable kernel's reserve_space", when=_has_portable_reserve_space
+        "it cannot read another kernel's reserve_space", when=_has_foreign_reserve_space
     ),
 ]
 

@@ -29,7 +29,7 @@ def opdock_ops() -> list[OpSpec]:
 def opdock_kernels() -> list[Kernel]:
     # Deferred: these imports load TensorFlow.
     from opdock.extend.tensorflow import KernelTable
-    from opdock_lstm import kernels
+    from opdock_lstm import fused, kernels
 
     portable: dict[str, Callable[..., object]] = {
         "LSTMBlockCell": kernels.lstm_block_cell,
@@ -53,4 +53,4 @@ def opdock_kernels() -> list[Kernel]:
                 op, backends=backends, dtypes=native_dtypes, defects=defects.OF_NATIVE.get(op, ())
             ),
         ]
-    return found
+    return [*found, *fused.kernels()]

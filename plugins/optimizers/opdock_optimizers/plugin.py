@@ -17,7 +17,8 @@ def opdock_ops() -> list[OpSpec]:
 
 @hookimpl
 def opdock_kernels() -> list[Kernel]:
-    from opdock_optimizers import kernels, native  # Deferred: these imports load TensorFlow.
+    # Deferred: these imports load TensorFlow.
+    from opdock_optimizers import fused, kernels, native
 
     portable = [
         Kernel(
@@ -30,7 +31,7 @@ def opdock_kernels() -> list[Kernel]:
         )
         for name in opdock_optimizers.__all__
     ]
-    return [*portable, *native.kernels(_OPS)]
+    return [*portable, *native.kernels(_OPS), *fused.kernels(_OPS)]
 
 
 @hookimpl

@@ -29,5 +29,8 @@ _RULES: dict[str, rules.Rule] = {
 
 def portable(op: str) -> Callable[..., object]:
     """The portable kernel of the op with this name."""
-    form, _, rule = op.partition("Apply")
-    return partial(sparse.update if form == "ResourceSparse" else dense.update, _RULES[rule])
+    return partial(sparse.update if "Sparse" in op else dense.update, rule_of(op))
+
+
+def rule_of(op: str) -> rules.Rule:
+    return _RULES[op.partition("Apply")[2]]
