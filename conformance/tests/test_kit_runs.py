@@ -24,6 +24,7 @@ import pytest
 import opdock
 import opdock.cli
 from opdock_conformance import ConformanceError, Report, check_kernel, commands, conform
+from opdock_conformance.options import Options
 from opdock_conformance.runner import Run
 from opdock_conformance.settings import Settings
 from opdock_conformance.workers import process
@@ -88,6 +89,10 @@ def crashes_if_negative(x, factor, mode):
 def crashes_if_negative_and_is_wrong(x, factor, mode):
     return crashes_if_negative(x, factor, mode) + (x.shape[1] == 1)
 
+def kills_the_server(x, factor, mode):
+    os.kill(os.getppid(), signal.SIGKILL)
+    os.abort()
+
 def calls_python(x, factor, mode):
     import tensorflow as tf
     return tf.py_function(lambda x: x * factor, [x], x.dtype)
@@ -108,7 +113,7 @@ def opdock_kernels():
         for fn in (
             right, wide_rows, segfaults, hangs, hoards, shouts, calls_python, names_a_file,
             dies_of_a_realtime_signal, forks_and_aborts, prints_and_exits,
-            crashes_if_negative, crashes_if_negative_and_is_wrong,
+            crashes_if_negative, crashes_if_negative_and_is_wrong, kills_the_server,
         )
     ]
 """
@@ -257,7 +262,6 @@ def test_a_plugins_text_stays_text(finished):
     assert any("<script>" in failure.get("message") for failure in suite.iter("failure"))
 
 
-@pytest.mark.xfail(reason="the judge does not number its cases yet", strict=False)
 def test_a_known_crash_hides_no_other_fault(command, tmp_path):
     kernels = ["crashes_if_negative", "crashes_if_negative_and_is_wrong", "segfaults"]
     narrow = expected_toml("*", message='"SIGABRT"', attrs="{ factor = -3.0 }")
@@ -267,6 +271,15 @@ def test_a_known_crash_hides_no_other_fault(command, tmp_path):
     )
     statuses = {result.kernel: result.status for result in report.results}
     assert statuses == dict(zip(kernels, ["xfailed", "failed", "crashed"], strict=True))
+
+
+def test_a_vendors_tolerance_is_used_and_shown(command, tmp_path):
+    table = 'op = "Sc*"\ndtype = "float32"\nrtol = 0.5\natol = 0\nreason = "Rough."'
+    (tmp_path / "vendor.toml").write_text(f"[[tolerance]]\n{table}")
+    selection = ("--kernel", "wide_rows", "--check", "value?", "--dtype", "float32")
+    done = command(*selection, "--expected-failures", "vendor.toml")
+    assert done.code == 0
+    assert "Sc* float32: rtol 0.5, atol 0, used by 1 check. Rough." in done.stdout
 
 
 def test_an_update_makes_a_failing_run_green(command):
@@ -431,7 +444,8 @@ def test_a_closure_is_judged_with_no_packaging_and_one_seed_gives_one_result():
         with pytest.raises(
             ConformanceError, match="GRUBlockCell/mine/cpu/float32/values"
         ) as raised:
-            check_kernel(kernel, check=["values", "gradients"], jobs=1, seed=3)
+            check_kernel(kernel, check=["values", "gradients"], jobs=1, seed=3, checks_version=1)
+        assert raised.value.report.checks_version == 1
         return {result.check: result.message for result in raised.value.report.failures}
 
     first = failures()
@@ -460,6 +474,14 @@ def test_a_kernel_may_guard_a_division_by_an_exact_zero():
     assert check_kernel(kernel, spec, check="value?", jobs=1).summary() == "1 passed, 0 failed"
 
 
+@pytest.mark.slow
+def test_a_run_outlives_the_process_that_starts_its_workers(acme):
+    options = Options(kernels=("right", "kills_the_server"), checks=("value?",), device="cpu")
+    with Run(options, jobs=1) as run:
+        right, fatal = run.plan.tasks
+        assert [result.status for result in run.results([fatal, right])] == ["crashed", "passed"]
+
+
 def test_spawned_workers_judge_tensorflows_kernels_on_another_device_type(monkeypatch):
     """XLA_CPU plays a vendor's type: opdock has no backend for it."""
     monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_enable_xla_devices")
@@ -470,3 +492,22 @@ def test_spawned_workers_judge_tensorflows_kernels_on_another_device_type(monkey
     statuses = {(r.op, r.backend, r.status) for r in report.results if r.dtype == "float32"}
     assert statuses == {(ops[0], "xla_cpu", "passed"), (ops[1], "xla_cpu", "skipped")}
     assert report.environment["xla_flags"].startswith("--tf_xla_enable_xla_devices")
+
+
+@pytest.mark.slow
+def test_a_device_plugin_starts_in_the_worker_and_with_memory_growth(mock_device, monkeypatch):
+    for name, value in mock_device("XPU").items():
+        monkeypatch.setenv(name, value)
+
+    def describes_its_process(**inputs):
+        import tensorflow as tf
+
+        (xpu,) = tf.config.list_physical_devices("XPU")
+        libraries = [region.path for region in psutil.Process().parent().memory_maps()]
+        before_fork = any("mock_device" in path for path in libraries)
+        raise ValueError(f"growth {tf.config.experimental.get_memory_growth(xpu)}, {before_fork=}")
+
+    kernel = opdock.Kernel("GRUBlockCell", describes_its_process, name="mine", dtypes=("float32",))
+    with pytest.raises(ConformanceError, match="growth True, before_fork=False") as raised:
+        check_kernel(kernel, check="value?", jobs=1)
+    assert raised.value.report.environment["device_plugins"].startswith("mock_device")

@@ -13,7 +13,7 @@ from opdock.testing import unary
 from opdock_conformance import ConformanceError, check_kernel
 
 pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("c++"), reason="it needs Linux and a C++ compiler"
+    sys.platform != "linux" or not shutil.which("cc"), reason="it needs Linux and a C compiler"
 )
 SPEC = OpSpec("KitCube", reference=lambda x: x**3, samples=unary())
 FACTOR = [3]
@@ -21,10 +21,13 @@ FACTOR = [3]
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("library") / "cube.so"
-    flags = [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags()]
-    source = Path(__file__).with_name("cube_op.cc")
-    subprocess.run(["c++", "-w", "-shared", "-fPIC", source, "-o", path, *flags], check=True)
+    folder = tmp_path_factory.mktemp("library")
+    path, source = folder / "cube.so", Path(__file__).with_name("cube_op.c")
+    build = ["cc", "-w", "-shared", "-fPIC", f"-I{tf.sysconfig.get_include()}"]
+    # Linking to the real library takes ten seconds. An empty one of its name gives the same file.
+    empty, name = folder / "empty.so", "libtensorflow_framework.so.2"
+    subprocess.run([*build, "-xc", "/dev/null", f"-Wl,-soname,{name}", "-o", empty], check=True)
+    subprocess.run([*build, source, "-Wl,--no-as-needed", empty, "-o", path], check=True)
     tf.RegisterGradient("KitCube")(lambda op, upstream: upstream * FACTOR[0] * op.inputs[0] ** 2)
     return tf.load_op_library(str(path))
 

@@ -1,6 +1,11 @@
 /* The op KitCube, through TensorFlow's C API, which compiles in a moment. */
 
-#define IS_SLIM_BUILD /* Without this, kernels.h includes the C++ runtime. */
+/* ops.h declares these as C++ does. */
+typedef struct TF_DimensionHandle TF_DimensionHandle;
+typedef struct TF_OpDefinitionBuilder TF_OpDefinitionBuilder;
+typedef struct TF_ShapeHandle TF_ShapeHandle;
+typedef struct TF_ShapeInferenceContext TF_ShapeInferenceContext;
+
 #include "tensorflow/c/kernels.h"
 #include "tensorflow/c/ops.h"
 
