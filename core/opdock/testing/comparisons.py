@@ -94,20 +94,25 @@ class Accumulates(Comparison):
 
     It is relative to the sum of the terms' sizes, which is the reference's result for the absolute
     values of the inputs. An op that subtracts gives that sum as `scale`, called as the reference
-    is. `roundings` counts those that each term suffers before it is added.
+    is. `roundings` counts those that each term suffers before it is added. Where the
+    reference does not tell how many terms each element has, as that of a product does not, `terms`
+    does. It is called as the reference is, with ones for the inputs.
     """
 
     roundings: float = 2
     _: KW_ONLY
     scale: Callable[..., Any] | None = None
+    terms: Callable[..., Any] | None = None
 
     def allowed_error(self, expected: Expectation) -> Array:
         sizes = expected.arguments.mapped(lambda a: np.where(np.isfinite(a), np.abs(a), 0))
         total = sizes.pass_to(self.scale) if self.scale else expected.evaluate(sizes)
         # A sum of ones counts its terms. For a mean, the ratio of the sizes does.
-        ones = np.abs(np.ma.filled(expected.evaluate(sizes.mapped(np.ones_like)), 1))
+        ones = sizes.mapped(np.ones_like)
+        counted = ones.pass_to(self.terms) if self.terms else expected.evaluate(ones)
         largest_input = max(map(math.prod, expected.input_shapes), default=1)
-        terms = np.fmax(ones, largest_input / max(expected.values.size, 1))
+        ratio = largest_input / max(expected.values.size, 1)
+        terms = np.fmax(np.abs(np.ma.filled(counted, 1)), ratio)
         roundings = self.roundings + np.minimum(terms, 2 * np.sqrt(terms))
         if numbers.is_low_precision(expected.dtype):
             roundings = np.minimum(roundings, MAX_LOW_PRECISION_ROUNDINGS)
