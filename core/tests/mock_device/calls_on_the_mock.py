@@ -64,8 +64,6 @@ def test_a_long_lstm_runs_and_trains(traced):
 
 @pytest.mark.parametrize("op", ["CudnnRNN", "CudnnRNNV3"])
 def test_a_cudnn_network_runs(op):
-    if (op, TYPE) == ("CudnnRNN", "XPU"):
-        pytest.skip("it is as CudnnRNNV3 there")
     inputs = {"input": random(20, 2, 1), "params": random(16)}
     inputs |= dict.fromkeys(["input_h", "input_c"], random(1, 2, 1))
     if op == "CudnnRNNV3":
@@ -86,7 +84,7 @@ def test_a_dense_update_runs(dtype, size):
         var, accum = (tf.Variable(tf.cast(random(size), dtype)) for _ in range(2))
         grad = tf.cast(random(size), dtype)
         ops.ResourceApplyAdagrad().call(var=var, accum=accum, lr=0.25, grad=grad)
-        return tf.cast(var, tf.float32)
+        return tf.cast(var.read_value(), tf.float32)
 
     assert_as_on_the_cpu(step, 1e-2)
 
@@ -117,7 +115,7 @@ def test_run_time_checks_work_in_a_session_that_moves_no_node():
         with tf.compat.v1.Session() as session:
             session.run([var.initializer, accum.initializer])
             session.run(step.op, {indices: [1]})
-            with pytest.raises(tf.errors.InvalidArgumentError, match="values from 2 to 2"):
+            with pytest.raises(tf.errors.InvalidArgumentError, match="expected 0 to 1"):
                 session.run(step.op, {indices: [2]})
             assert session.run(var).tolist() == [1, 0]
 

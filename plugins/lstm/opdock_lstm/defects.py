@@ -60,6 +60,7 @@ _PEEPHOLES_TWICE = Defect(
     backends=["gpu"],
     attrs={"use_peephole": True},
     checks=["values*", "modes.*", "placement.*"],
+    message=", expected ",
     evidence="read",
 )
 

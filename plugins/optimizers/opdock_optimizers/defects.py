@@ -42,7 +42,8 @@ _GPU_RACE = Defect(
     "its threads update repeated indices at the same time, and lose all updates but one",
     backends=["gpu"],
     when=_may_repeat_an_index,
-    checks=["values*", "state*", "modes.*", "placement.*"],
+    checks=["values*", "state.steps", "modes.*", "placement.*"],
+    message=", expected ",
     evidence="read",
 )
 
