@@ -38,9 +38,10 @@ def of_shapes(schema: Schema, case: Case) -> Iterator[Mistake]:
 
 
 def of_dtypes(schema: Schema, case: Case) -> Iterator[Mistake]:
-    def cast(_: Arg, array: Array) -> Iterator[tuple[str, Array]]:
+    def cast(arg: Arg, array: Array) -> Iterator[tuple[str, Array]]:
+        integer = "int64" if arg.resource else "int32"  # A GPU cannot hold an int32 variable.
         other = "float32" if array.dtype == "float64" else "float64"
-        for dtype in (other, "int32") if numbers.is_inexact(array.dtype) else (other,):
+        for dtype in (other, integer) if numbers.is_inexact(array.dtype) else (other,):
             yield f"of dtype {dtype}", np.ones(array.shape, dtype)
 
     return _each_tensor(schema, case, cast)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import TypeVar, cast
 
 import tensorflow as tf
@@ -13,6 +14,7 @@ from opdock.recurrent._groups import Groups
 from opdock.recurrent._lengths import Extent, nan_in_bad_rows
 from opdock.recurrent._loops import Trace
 from opdock.recurrent._tensors import Gradients, Inputs, Scanned, of_rank, size, transpose_steps
+from opdock.runtime import _tf_private
 
 S = TypeVar("S")
 
@@ -52,6 +54,7 @@ class _Batch:
         self, cell: Cell, inputs: Inputs, extent: Extent, outputs: int, training: bool
     ) -> None:
         self._outputs = outputs
+        self._device = _tf_private.enclosing_device()
         self._groups = groups = Groups(inputs.x, extent)
         xs, states = groups.split(inputs.x, axis=1), groups.split_each(inputs.state, axis=0)
         self._loops = [
@@ -68,6 +71,11 @@ class _Batch:
 
     def gradients(self, *grads: tf.Tensor) -> list[tf.Tensor]:
         """Return the gradients of the weights, of x and of the state, from those of `results`."""
+        # On the forward pass's device, since that decided whether the loops are compiled.
+        with tf.device(self._device) if self._device else nullcontext():
+            return self._gradients(grads)
+
+    def _gradients(self, grads: Tensors) -> list[tf.Tensor]:
         groups = self._groups
         of_values = groups.split_each(without_zeros(of_rank(3, grads[: self._outputs])), axis=1)
         of_final = groups.split_each(of_rank(2, grads[self._outputs :]), axis=0)
