@@ -8,6 +8,8 @@ from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from opdock.declaration.autograph import unconverted
 from opdock.declaration.op import Op
 from opdock.errors import NoKernelError, SchemaError
@@ -16,6 +18,8 @@ from opdock.fused._op_kernel import Arguments, OpKernel
 from opdock.fused._signature import Parameter, Signature, Variable
 
 Gradient: TypeAlias = Callable[[Any, Any, Any], Mapping[str, Any]]
+
+_PYTHON_DTYPES = {bool: "bool", float: "float32"}
 
 _log = logging.getLogger("opdock")
 _loading = threading.RLock()
@@ -102,14 +106,19 @@ class Function:
                 f"{self._name}: got the inputs ({', '.join(arguments)}), "
                 f"expected ({', '.join(self._inputs)})"
             )
-        tensors = {name: self._converted(p, arguments[name]) for name, p in self._inputs.items()}
+        is_eager, tensors = tf.executing_eagerly(), dict[str, Any]()
+        for name, parameter in self._inputs.items():
+            value = arguments[name]
+            # An eager op converts such a value itself, several times faster.
+            is_ready = is_eager and _is_plain(value, parameter)
+            tensors[name] = value if is_ready else self._converted(parameter, value)
         if self._op is None:
             self.load()
         assert self._op
         returned = self._op(**{f"input_{i}": each for i, each in enumerate(tensors.values())})
         count = len(self._result._fields)
         outputs = [returned] if count == 1 else returned if count else []
-        if not tf.executing_eagerly():
+        if not is_eager:
             _set_static_shapes(self._signature, tensors, outputs)
         return outputs, returned
 
@@ -162,6 +171,15 @@ class Function:
                 error,
             )
         return compiled
+
+
+def _is_plain(value: Any, parameter: Parameter) -> bool:
+    """Whether this is a numpy array or a Python number that has the parameter's dtype."""
+    if isinstance(parameter.declared, Variable):
+        return False
+    if type(value) is np.ndarray:
+        return bool(value.dtype == parameter.declared.dtype)
+    return _PYTHON_DTYPES.get(type(value)) == parameter.declared.dtype
 
 
 def kernel(function: Callable[..., None]) -> Function:
