@@ -87,9 +87,9 @@ def serving(tables: int, rows: int) -> Step:
 
 def rows() -> Iterator[Row]:
     work = f"TPU embedding step, {FEATURES} features, batch {BATCH:,}, dimension {DIMENSION}"
-    for tables, layout in ((FEATURES, "a table each"), (1, "one table")):
+    for tables, layout, target in ((FEATURES, "a table each", 0.6), (1, "one table", 0.5)):
         seconds = interleave({"ours": emulated(tables, 100_000), "peer": serving(tables, 100_000)})
-        yield compare(f"{work}, {layout}", seconds["ours"], PEER, seconds["peer"], target=1.0)
+        yield compare(f"{work}, {layout}", seconds["ours"], PEER, seconds["peer"], target)
 
     seconds = interleave({"large": emulated(1, 10_000_000), "small": emulated(1, 100_000)})
     large = f"{work}, one table of 10 million rows"

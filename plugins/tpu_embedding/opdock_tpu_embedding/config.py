@@ -94,6 +94,11 @@ class Config:
     pipelined: bool
     dynamic_rates: int
 
+    @functools.cached_property
+    def step_elements(self) -> int:
+        """How many numbers one Recv returns."""
+        return sum(map(math.prod, self.activation_shapes()))
+
     def activation_shapes(self) -> list[tuple[int, ...]]:
         return [
             (o.shape[0] * self.cores_per_replica, *o.shape[1:], self.tables[o.table_id].dimension)

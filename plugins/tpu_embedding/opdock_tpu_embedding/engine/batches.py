@@ -33,6 +33,9 @@ class Lookup:
     scales: Array | None
     """None if all are 1."""
 
+    def all_scales(self) -> Array:
+        return np.ones(len(self.ids), np.float32) if self.scales is None else self.scales
+
 
 def check_mode_override(mode: object) -> str:
     if not isinstance(mode, bytes) or mode not in (b"unspecified", b"train", b"inference"):
@@ -145,9 +148,7 @@ def _joined(parts: Sequence[Lookup]) -> Lookup:
     return Lookup(
         np.concatenate([part.ids for part in parts]),
         np.concatenate([np.asarray(part.cells) for part in parts]),
-        np.concatenate(
-            [np.ones(len(p.ids), np.float32) if p.scales is None else p.scales for p in parts]
-        ),
+        np.concatenate([part.all_scales() for part in parts]),
     )
 
 

@@ -7,7 +7,6 @@ until every shard has been loaded again.
 
 import functools
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -44,7 +43,6 @@ class Machine:
         self._host = host
         self._placed = placed
         self._steps = Steps(config)
-        self._step_elements = sum(map(math.prod, config.activation_shapes()))
         self._failure = ""
         self._to_reload: set[ShardKey] = set()
 
@@ -163,15 +161,18 @@ class Machine:
             raise NotReadyError(f"{self._failure} Still to load: {listed(sorted(self._to_reload))}")
 
     def _activations(self, batch: Batch) -> list[tf.Tensor]:
-        members = defaultdict(list)
+        """Looks up each output of one core."""
+        indices_of_table = defaultdict(list)
         for index, output in enumerate(self.config.outputs):
-            members[output.table_id].append(index)
-        results: dict[int, tf.Tensor] = {}
-        for position, indices in members.items():
+            indices_of_table[output.table_id].append(index)
+        jobs, order = [], []
+        for position, indices in indices_of_table.items():
             lookups = [(batch.lookups[i], self.config.outputs[i].cells) for i in indices]
-            rows = self.tables[position].activations(lookups)
-            results.update(zip(indices, rows, strict=True))
-        return [results[index] for index in sorted(results)]
+            jobs += self.tables[position].lookups(lookups)
+            order += indices
+        results = itertools.chain.from_iterable(self._run_all(jobs))
+        by_index = dict(zip(order, results, strict=True))
+        return [by_index[index] for index in sorted(by_index)]
 
     def _train(self, step: Sequence[Sent], progress: Progress) -> None:
         gradients = defaultdict(list)
@@ -191,7 +192,7 @@ class Machine:
         self._run_all([progress.track(update) for update in updates])
 
     def _run_all(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
-        return workers.run_all(jobs, self._host, self._step_elements)
+        return workers.run_all(jobs, self._host, self.config.step_elements)
 
     def _store(self, caller: Caller, shard_id: int, slots: dict[int, Sequence[tf.Tensor]]) -> None:
         shards = {}

@@ -26,6 +26,7 @@ class Shard:
         self.slots = self._stored[: len(table.algorithm.slots)]
         self.device: str = self.slots[0].device
         self._is_remote = not self.device.startswith(f"{devices.this_task()}/")
+        self.is_on_this_cpu = not self._is_remote and "/device:CPU:" in self.device
         for slot in self.slots:
             # A variable shares its first value's memory until a sparse access makes it copy that.
             # Now is the time, or the first step would allocate a whole table.

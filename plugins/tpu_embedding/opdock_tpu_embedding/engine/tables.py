@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from opdock_tpu_embedding.config import Config, Table
-from opdock_tpu_embedding.engine import rules
+from opdock_tpu_embedding.engine import fusing, rules
 from opdock_tpu_embedding.engine.batches import Array, Lookup, occurrence_numbers, stable_order
 from opdock_tpu_embedding.engine.progress import ShardKey, Update
 from opdock_tpu_embedding.engine.shards import Shard
@@ -40,8 +40,19 @@ class ShardedTable:
             values.append(tf.bitcast(tf.ones(values[0].shape, tf.int32), tf.float32))
         return values
 
-    def activations(self, lookups: Sequence[tuple[Lookup, int]]) -> list[tf.Tensor]:
-        """The (cells, dimension) result of each lookup, given with its number of cells."""
+    def lookups(self, lookups: Sequence[tuple[Lookup, int]]) -> list[Callable[[], list[tf.Tensor]]]:
+        """Jobs that give, in order, the (cells, dimension) result of each (lookup, cells)."""
+        shard = self._only_shard()
+        is_quantized = self.table.optimization.simulated_quantization.enabled
+        if shard is None or is_quantized or not self._is_worth_fusing:
+            return [functools.partial(self._activations, lookups)]
+
+        def look_up(lookup: Lookup, cells: int) -> list[tf.Tensor]:
+            return [fusing.look_up(shard, lookup, cells)]
+
+        return [functools.partial(look_up, lookup, cells) for lookup, cells in lookups]
+
+    def _activations(self, lookups: Sequence[tuple[Lookup, int]]) -> list[tf.Tensor]:
         fetched = self._rows([lookup.ids for lookup, _ in lookups])
         results = []
         for (lookup, cells), stored in zip(lookups, fetched, strict=True):
@@ -54,7 +65,10 @@ class ShardedTable:
     def updates(self, gradients: Sequence[tuple[Lookup, tf.Tensor]], rate: float) -> list[Update]:
         """Plans one step from the gradient of each lookup on every core. Nothing is applied yet."""
         ids = np.concatenate([lookup.ids for lookup, _ in gradients])
-        parts = [self._row_gradients(*pair) for pair in gradients]
+        matrices = [(lookup, self._as_matrix(gradient)) for lookup, gradient in gradients]
+        if self._has_fused_update():
+            return self._fused_updates(ids, fusing.Gradients.joined(matrices), rate)
+        parts = [_gradient_per_id(lookup, matrix) for lookup, matrix in matrices]
         rows = parts[0] if len(parts) == 1 else tf.concat(parts, axis=0)
         updates: list[Update] = []
         for shard_id, positions, local_ids in self._routes(ids):
@@ -63,6 +77,29 @@ class ShardedTable:
                     self.shards[shard_id] = Shard(self.table, self._host, self._unloaded(shard_id))
                 jobs = self._jobs(self.shards[shard_id], local_ids, positions, rows, rate)
                 updates += [Update(ShardKey(self.table.name, shard_id), job) for job in jobs]
+        return updates
+
+    def _has_fused_update(self) -> bool:
+        sums_gradients = self.table.accumulates or self._is_linear()
+        return (
+            sums_gradients
+            and fusing.has_update(self.table)
+            and len(self.shards) == self._config.hosts
+            and all(shard.is_on_this_cpu for shard in self.shards.values())
+            and self._is_worth_fusing
+        )
+
+    @functools.cached_property
+    def _is_worth_fusing(self) -> bool:
+        return fusing.is_worthwhile(self._config)
+
+    def _fused_updates(self, ids: Array, gradients: fusing.Gradients, rate: float) -> list[Update]:
+        updates = []
+        for shard_id, positions, local_ids in self._routes(ids):
+            if len(positions):
+                arguments = self.shards[shard_id], local_ids, gradients.at(positions), rate
+                job = functools.partial(fusing.update, self.table, *arguments)
+                updates.append(Update(ShardKey(self.table.name, shard_id), job))
         return updates
 
     def _jobs(
@@ -97,13 +134,18 @@ class ShardedTable:
         is_sgd = self.table.algorithm.field == "stochastic_gradient_descent"
         return is_sgd and rules.is_bare(self.table)
 
-    def _row_gradients(self, lookup: Lookup, gradient: tf.Tensor) -> tf.Tensor:
-        if gradient.shape.rank != 2:
-            gradient = tf.reshape(gradient, (-1, self.table.dimension))
-        return _scaled(gradient if lookup.cells is None else _take(gradient, lookup.cells), lookup)
+    def _as_matrix(self, gradient: tf.Tensor) -> tf.Tensor:
+        if gradient.shape.rank == 2:
+            return gradient
+        return tf.reshape(gradient, (-1, self.table.dimension))
+
+    def _only_shard(self) -> Shard | None:
+        """The shard that holds the whole table, if there is one on the host's own device."""
+        shard = self.shards.get(0)
+        return shard if shard and self._config.hosts == 1 and shard.device == self._host else None
 
     def _rows(self, id_lists: Sequence[Array]) -> list[tf.Tensor]:
-        if self._config.hosts == 1 and (only := self.shards.get(0)) and only.device == self._host:
+        if only := self._only_shard():
             return [only.rows(ids) for ids in id_lists]
         # Each distinct row is fetched once, in one request to each shard.
         distinct, inverse = np.unique(np.concatenate(id_lists), return_inverse=True)
@@ -156,6 +198,10 @@ class ShardedTable:
 def _take(rows: tf.Tensor, positions: Array) -> tf.Tensor:
     # tf.gather spends longer in Python than a small batch spends in the kernel.
     return tf.raw_ops.Gather(params=rows, indices=positions)
+
+
+def _gradient_per_id(lookup: Lookup, gradient: tf.Tensor) -> tf.Tensor:
+    return _scaled(gradient if lookup.cells is None else _take(gradient, lookup.cells), lookup)
 
 
 def _scaled(rows: tf.Tensor, lookup: Lookup) -> tf.Tensor:

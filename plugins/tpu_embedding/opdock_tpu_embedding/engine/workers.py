@@ -40,4 +40,13 @@ def run_all(jobs: Sequence[Callable[[], T]], device: str, elements: int) -> list
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
     # Not TensorFlow's own pool, whose threads may all be waiting for the engine's lock.
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "tpu_embedding")
+    allowed = (
+        tf.config.threading.get_intra_op_parallelism_threads()
+        or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0)
+        or os.cpu_count()
+    )
+    return ThreadPoolExecutor(max(1, min(allowed or 1, _MAX_THREADS)), "tpu_embedding")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # A child has none of the threads.
