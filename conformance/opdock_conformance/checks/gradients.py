@@ -58,6 +58,7 @@ def differentiable_outputs(subject: Subject) -> list[str]:
         name
         for name, arg in schema.output_args.items()
         if subject.is_inexact(arg) and not arg.resource and not (arg.opaque and not arg.opaque.when)
+        if name not in subject.spec.without_gradient
     ]
 
 
@@ -83,7 +84,8 @@ def upstream_for(oracle: Oracle, outputs: Sequence[str] | None = None) -> Observ
 
 def gradient_tolerance(subject: Subject, dtype: str) -> Tolerance:
     """For a gradient of this dtype, or of a coarser one through which it has passed."""
-    inexact = filter(numbers.is_inexact, [dtype, *subject.all_types.values()])
+    of_outputs = [arg.dtype for arg in subject.schema.output_args.values()]
+    inexact = filter(numbers.is_inexact, [dtype, *subject.all_types.values(), *of_outputs])
     coarsest = max(inexact, key=numbers.epsilon)
     scaled = [BACKWARD_FACTOR * bound for bound in subject.tolerance(coarsest)]
     if subject.declared_tolerance(coarsest) is None:

@@ -89,7 +89,7 @@ class OpSpec:
     fails by raising `AssertionError`. None uses the kit's tolerance for each dtype.
     """
     without_gradient: Sequence[str] = ()
-    """Float inputs of a differentiable op that have no gradient, such as a size or a bound."""
+    """Float inputs and outputs with no gradient, such as a bound or a running average."""
     valid_types: Callable[[Mapping[str, str]], bool] | None = None
     """Which values of the type attributes go together, where TensorFlow's table allows more."""
     largest: Mapping[str, int] | None = None
