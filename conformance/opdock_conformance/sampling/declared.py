@@ -22,6 +22,30 @@ _REDRAWS = 40
 
 
 class DeclaredSampler(sampler.Sampler):
+    def valid_case(self, recipe: Recipe) -> Case:
+        return super().valid_case(self._supported(recipe))
+
+    def _supported(self, recipe: Recipe) -> Recipe:
+        """The recipe, with other values for the attributes that the kernel says it cannot serve."""
+        subject, unsupported = self.subject, self.subject.kernel.unsupported
+        if unsupported is None or recipe.scenario is not None:
+            return recipe
+
+        def is_served(attrs: Mapping[str, object]) -> bool:
+            return not unsupported(Invocation.hypothetical(subject.schema, attrs, subject.dtype))
+
+        choices = varied_attrs(subject.schema)
+        attrs = {name: values[0] for name, values in choices.items()} | dict(recipe.attrs)
+        if is_served(attrs):
+            return recipe
+        attrs |= {name: values[0] for name, values in choices.items()}
+        rng = np.random.default_rng(recipe.seed)
+        for name, wanted in recipe.attrs.items():
+            served = [value for value in choices.get(name, ()) if is_served({**attrs, name: value})]
+            if served:
+                attrs[name] = wanted if wanted in served else served[rng.integers(len(served))]
+        return replace(recipe, attrs=attrs)
+
     def draw(self, recipe: Recipe) -> Case:
         if recipe.scenario is not None:
             return Case(recipe)
