@@ -2,6 +2,7 @@
 
 from opdock.fused._activations import sigmoid, tanh
 from opdock.fused._arrays import clear, copy, empty, sum_rows, zeros
+from opdock.fused._graphs import unsaved_graph
 from opdock.fused._kernel import Function, kernel
 from opdock.fused._language import (
     Vector,
@@ -55,6 +56,7 @@ __all__ = [
     "threads",
     "total",
     "unavailable",
+    "unsaved_graph",
     "where",
     "zeros",
 ]

@@ -2,8 +2,7 @@
 
 That matrix is cut into blocks of `_DEPTH` rows, and each block into panels of `_WIDTH` columns. A
 panel stays in the first-level cache while it meets every tile of four rows of the left matrix. The
-twelve sums of a tile stay in registers. Each sum is taken in the same order whatever the tile or
-thread, so the number of threads does not change a result.
+twelve sums of a tile stay in registers.
 """
 
 from typing import NamedTuple

@@ -68,10 +68,15 @@ class Explanation:
             return self.winner
         if self.is_tie:
             raise PluginError(str(self))
+        raise self.refusal(str(self))
+
+    @property
+    def refusal(self) -> type[NoKernelError]:
+        """The error for a request that no kernel serves."""
         named = (each.kernel for each in self.candidates if each.kernel.name == self.request.name)
         if any(_unsupported(kernel, self.request) for kernel in named):
-            raise UnsupportedError(str(self))
-        raise NoKernelError(str(self))
+            return UnsupportedError
+        return NoKernelError
 
     def __str__(self) -> str:
         if self.is_tie:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from opdock.contracts.kernel import Backend, Kernel
 from opdock.declaration.invocation import Invocation
 from opdock.declaration.op import Settings
-from opdock.errors import NoKernelError, PlacementError
+from opdock.errors import PlacementError
 from opdock.registry.registry import Registry
 from opdock.registry.selection import Request, select
 from opdock.runtime import _tf_private, acceleration
@@ -70,8 +70,8 @@ def place(
             if has_a_choice and not kernel.is_native:
                 pin = spec.replace(device_type=backend.device_types[0], device_index=0).to_string()
             return kernel, pin
-        refusals.append(str(explanation))
-    raise NoKernelError("\n".join(refusals))
+        refusals.append(explanation)
+    raise refusals[0].refusal("\n".join(map(str, refusals)))
 
 
 def _device_of_variables(op: str, target: str | None, devices: Iterable[str]) -> str | None:

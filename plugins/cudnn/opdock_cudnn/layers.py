@@ -1,11 +1,13 @@
 """Keras 3 layers with the arguments and the weights of Keras 2's CuDNNLSTM and CuDNNGRU."""
 
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 from tensorflow import Tensor
 
+from opdock.fused import unsaved_graph
 from opdock_cudnn.geometry import GATES, RnnMode
 from opdock_cudnn.ops.rnn import CudnnRNNV3
 
@@ -19,6 +21,9 @@ _OPTIONS = {
 }
 _INITIALIZERS = {"kernel": "glorot_uniform", "recurrent": "orthogonal", "bias": "zeros"}
 
+_KERAS_STEPS = ("one_step_on_data", "one_step_on_data_distributed", "multi_step_on_data")
+"""The names of the functions that Keras traces for fit, evaluate and predict."""
+
 # Keras keeps a GRU's gates as z, r, n.
 _CUDNN_ORDER = {"lstm": (0, 1, 2, 3), "gru": (1, 0, 2)}
 
@@ -31,6 +36,19 @@ def packed(rnn_mode: RnnMode, kernel: Any, recurrent_kernel: Any, bias: Any) -> 
         gates = tf.split(weight, len(order), axis=-1)
         pieces += [tf.reshape(gates[index], [-1]) for index in order]
     return tf.concat(pieces, axis=0)
+
+
+def _is_tracing_a_local_step() -> bool:
+    """Whether this is the graph of Keras' fit, evaluate or predict, which no export contains.
+
+    Under a distribution strategy that graph may be sent to another process.
+    """
+    if tf.executing_eagerly() or tf.distribute.has_strategy():
+        return False
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return getattr(graph, "name", "") in _KERAS_STEPS
 
 
 class _Cell(keras.layers.Layer):  # type: ignore[misc]
@@ -82,17 +100,22 @@ class _CuDNNRNN(keras.layers.RNN):  # type: ignore[misc]
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         if any(part is not None for part in tf.nest.flatten(mask)):
             raise ValueError(f"{type(self).__name__}: it got a mask, which cuDNN layers never took")
-        x = tf.transpose(sequences, [1, 0, 2])
+        batch, steps = tf.shape(sequences)[:1], tf.shape(sequences)[1]
         weights = (tf.convert_to_tensor(getattr(self.cell, name)) for name in _WEIGHTS.values())
-        result = CudnnRNNV3(rnn_mode=self.rnn_mode).call(
-            input=tf.reverse(x, [0]) if self.go_backwards else x,
-            input_h=initial_state[0][None],
-            input_c=initial_state[-1][None],
-            params=tf.cast(packed(self.rnn_mode, *weights), x.dtype),
-            sequence_lengths=tf.fill(tf.shape(x)[1:2], tf.shape(x)[0]),
-        )
-        states = [part[0] for part in (result.output_h, result.output_c)[: len(initial_state)]]
-        return states[0], tf.transpose(result.output, [1, 0, 2]), states
+        in_step = _is_tracing_a_local_step()
+        # Only cuDNN itself cannot give a gradient after is_training=False.
+        infers = in_step and not training and not tf.config.list_logical_devices("GPU")
+        op = CudnnRNNV3(rnn_mode=self.rnn_mode, time_major=False, is_training=not infers)
+        with unsaved_graph() if in_step else nullcontext():
+            result = op.call(
+                input=tf.reverse(sequences, [1]) if self.go_backwards else sequences,
+                input_h=initial_state[0][:, None],
+                input_c=initial_state[-1][:, None],
+                params=tf.cast(packed(self.rnn_mode, *weights), sequences.dtype),
+                sequence_lengths=tf.fill(batch, steps),
+            )
+        states = [part[:, 0] for part in (result.output_h, result.output_c)[: len(initial_state)]]
+        return states[0], result.output, states
 
     def get_config(self) -> dict[str, Any]:
         flags = ("return_sequences", "return_state", "go_backwards", "stateful")

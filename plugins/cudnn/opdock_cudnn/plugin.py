@@ -61,7 +61,7 @@ def opdock_ops() -> list[OpSpec]:
 
 @hookimpl
 def opdock_kernels() -> list[Kernel]:
-    from opdock_cudnn import defects, kernels  # Deferred: these imports load TensorFlow.
+    from opdock_cudnn import defects, fused, kernels  # Deferred: these imports load TensorFlow.
 
     return [
         *_both(kernels.forward, defects.OF_V1_AND_V2, rnn.CudnnRNN),
@@ -72,6 +72,7 @@ def opdock_kernels() -> list[Kernel]:
         *_both(kernels.params_size, defects.OF_PARAMS_SIZE, params.CudnnRNNParamsSize),
         *_both(kernels.params_to_canonical, defects.OF_CONVERSIONS, *_TO_CANONICAL),
         *_both(kernels.canonical_to_params, defects.OF_CONVERSIONS, *_TO_PARAMS),
+        *fused.kernels(),
     ]
 
 
