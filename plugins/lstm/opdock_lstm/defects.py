@@ -55,6 +55,22 @@ _UNINITIALISED = Defect(
     when=_has_empty_batch,
     checks=["shapes.empty"],
 )
+_ALL_GRADIENTS = Defect(
+    "its gradient is wrong for the gates, and uninitialised with a batch of size 0",
+    kind="gradient",
+    checks=["gradients.sizes", "gradients.empty"],
+    checks_version=2,
+)
+# How much is lost depends on the order of the sum, and so on the instruction set.
+_HALF_PRECISION_SUMS = Defect(
+    "it adds up its matrix products in float16, so the error grows with the sizes",
+    backends=["cpu"],
+    dtypes=["float16"],
+    checks=["values.sizes", "values.long", "values.threads"],
+    message=r"is -?\d\S*, expected -?\d",
+    strict=False,
+    checks_version=2,
+)
 _PEEPHOLES_TWICE = Defect(
     "it adds the peephole terms to cs_prev_grad twice",
     backends=["gpu"],
@@ -64,12 +80,20 @@ _PEEPHOLES_TWICE = Defect(
     evidence="read",
 )
 
+_OF_FORWARD = [_GATES_DROPPED, _ALL_GRADIENTS, _HALF_PRECISION_SUMS]
+_OF_BACKWARD = [_UNINITIALISED, _PEEPHOLES_TWICE, _HALF_PRECISION_SUMS]
+
 OF_NATIVE: Mapping[str, Sequence[Defect]] = {
-    "LSTMBlockCell": [_NO_GRADIENT, _clamp_ignored("LSTMBlockCellGrad"), _EMPTY_BATCH_REFUSED],
-    "BlockLSTM": [_GATES_DROPPED, _clamp_ignored("BlockLSTMGrad", _STATE_GRADIENTS)],
-    "BlockLSTMV2": [_WRONG_ORDER, _GATES_DROPPED, _clamp_ignored("BlockLSTMGradV2")],
-    "LSTMBlockCellGrad": [_PEEPHOLES_TWICE],
-    "BlockLSTMGrad": [_UNINITIALISED, _PEEPHOLES_TWICE],
-    "BlockLSTMGradV2": [_UNINITIALISED, _PEEPHOLES_TWICE],
+    "LSTMBlockCell": [
+        _NO_GRADIENT,
+        _clamp_ignored("LSTMBlockCellGrad"),
+        _EMPTY_BATCH_REFUSED,
+        _HALF_PRECISION_SUMS,
+    ],
+    "BlockLSTM": [*_OF_FORWARD, _clamp_ignored("BlockLSTMGrad", _STATE_GRADIENTS)],
+    "BlockLSTMV2": [_WRONG_ORDER, *_OF_FORWARD, _clamp_ignored("BlockLSTMGradV2")],
+    "LSTMBlockCellGrad": [_PEEPHOLES_TWICE, _HALF_PRECISION_SUMS],
+    "BlockLSTMGrad": _OF_BACKWARD,
+    "BlockLSTMGradV2": _OF_BACKWARD,
     "GRUBlockCell": [_NO_GRADIENT],
 }

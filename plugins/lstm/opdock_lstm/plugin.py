@@ -1,27 +1,27 @@
 """The hooks of the `lstm` plugin."""
 
+import functools
 from collections.abc import Callable
 
 from opdock import FLOATS, PORTABLE_PRIORITY, Kernel, OpSpec, hookimpl
 from opdock_lstm import defects, ops, reference
 
+# Each step adds to a trace, and the weights grow with the square of the units.
+_LARGEST = {"time": 17, "units": 130, "batch": 4099, "features": 4099}
+
 
 @hookimpl
 def opdock_ops() -> list[OpSpec]:
+    spec = functools.partial(OpSpec, largest=_LARGEST, effort=0.5)
     return [
-        OpSpec(ops.LSTMBlockCell, reference=reference.lstm_block_cell),
-        OpSpec(ops.BlockLSTM, reference=reference.block_lstm),
-        OpSpec(ops.BlockLSTMV2, reference=reference.block_lstm_v2),
-        OpSpec(ops.GRUBlockCell, reference=reference.gru_block_cell),
-        *(
-            OpSpec(op, reference=fn, differentiable=False)
-            for op, fn in (
-                (ops.LSTMBlockCellGrad, reference.lstm_block_cell_grad),
-                (ops.BlockLSTMGrad, reference.block_lstm_grad),
-                (ops.BlockLSTMGradV2, reference.block_lstm_grad_v2),
-                (ops.GRUBlockCellGrad, reference.gru_block_cell_grad),
-            )
-        ),
+        spec(ops.LSTMBlockCell, reference=reference.lstm_block_cell),
+        spec(ops.BlockLSTM, reference=reference.block_lstm),
+        spec(ops.BlockLSTMV2, reference=reference.block_lstm_v2),
+        spec(ops.GRUBlockCell, reference=reference.gru_block_cell),
+        spec(ops.LSTMBlockCellGrad, reference=reference.lstm_block_cell_grad, differentiable=False),
+        spec(ops.BlockLSTMGrad, reference=reference.block_lstm_grad, differentiable=False),
+        spec(ops.BlockLSTMGradV2, reference=reference.block_lstm_grad_v2, differentiable=False),
+        spec(ops.GRUBlockCellGrad, reference=reference.gru_block_cell_grad, differentiable=False),
     ]
 
 

@@ -1,5 +1,6 @@
 """The block LSTM and GRU ops in numpy, one step at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,15 +26,14 @@ def lstm_block_cell(
     order: str = "icfo",
 ) -> Arrays:
     z = dict(zip(order, np.hsplit(np.hstack([x, h_prev]) @ w + b, 4), strict=True))
-    if not use_peephole:
-        wci = wcf = wco = np.zeros_like(wci)
-    i = _sigmoid(z["i"] + wci * cs_prev)
-    f = _sigmoid(z["f"] + wcf * cs_prev + forget_bias)
+    peep = _peephole_product(use_peephole)
+    i = _sigmoid(z["i"] + peep(wci, cs_prev))
+    f = _sigmoid(z["f"] + peep(wcf, cs_prev) + forget_bias)
     ci = np.tanh(z["c"])
     cs = i * ci + f * cs_prev
     if cell_clip > 0:
         cs = np.clip(cs, -cell_clip, cell_clip)
-    o = _sigmoid(z["o"] + wco * cs)
+    o = _sigmoid(z["o"] + peep(wco, cs))
     co = np.tanh(cs)
     return i, cs, f, o, ci, co, o * co
 
@@ -41,17 +41,18 @@ def lstm_block_cell(
 def lstm_block_cell_grad(*, use_peephole: bool, order: str = "icfo", **tensors: Array) -> Arrays:
     i, cs, f, o, ci, co = (tensors[name] for name in ("i", "cs", "f", "o", "ci", "co"))
     cs_prev, h_grad = tensors["cs_prev"], tensors["h_grad"]
-    wci, wcf, wco = (tensors[name] * use_peephole for name in ("wci", "wcf", "wco"))
+    wci, wcf, wco = (tensors[name] for name in ("wci", "wcf", "wco"))
+    peep = _peephole_product(use_peephole)
     dz = {"o": h_grad * co * o * (1 - o)}
-    d_cs = tensors["cs_grad"] + h_grad * o * (1 - co**2) + wco * dz["o"]
+    d_cs = tensors["cs_grad"] + h_grad * o * (1 - co**2) + peep(wco, dz["o"])
     dz["i"] = d_cs * ci * i * (1 - i)
     dz["f"] = d_cs * cs_prev * f * (1 - f)
     dz["c"] = d_cs * i * (1 - ci**2)
     seen = {"i": cs_prev, "f": cs_prev, "o": cs}
     return (
-        d_cs * f + wci * dz["i"] + wcf * dz["f"],
+        d_cs * f + peep(wci, dz["i"]) + peep(wcf, dz["f"]),
         np.hstack([dz[gate] for gate in order]),
-        *((dz[gate] * state).sum(axis=0) * use_peephole for gate, state in seen.items()),
+        *(peep(dz[gate], state).sum(axis=0) for gate, state in seen.items()),
     )
 
 
@@ -122,6 +123,11 @@ def gru_block_cell_grad(
     d_gates = np.hstack([d_reset_h * h_prev * r * (1 - r), d_h * (h_prev - c) * u * (1 - u)])
     d_x_by_gates, d_h_by_gates = np.hsplit(d_gates @ w_ru.T, [x.shape[1]])
     return d_x_by_gates + d_x_by_c, d_h_by_gates + d_reset_h * r + d_h * u, d_c_bar, d_gates
+
+
+def _peephole_product(use_peephole: bool) -> Callable[[Array, Array], Array]:
+    """Without peepholes a term is absent: zero, even where a factor is not finite."""
+    return np.multiply if use_peephole else lambda _, state: np.zeros_like(state)
 
 
 def _sigmoid(z: Array) -> Array:

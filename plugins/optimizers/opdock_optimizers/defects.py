@@ -24,6 +24,11 @@ _ZERO_OVER_ZERO = "a weight whose accum and linear are 0 becomes NaN when l2 is 
 _HALF_PRECISION = Defect(
     "it rounds every intermediate value to half precision, where small squares vanish",
     dtypes=["float16", "bfloat16"],
+    # Only some elements are far enough off, so small cases often pass.
+    checks=["values.edges", "values.sizes", "values.long", "values.threads"],
+    message=r"is -?\d\S*, expected -?\d",
+    strict=False,
+    checks_version=2,
 )
 _DENSE_FTRL = Defect(f"under XLA {_ZERO_OVER_ZERO}")
 _SPARSE_FTRL = _seen_on_a_cpu(Defect(_ZERO_OVER_ZERO, checks=[checks.UNTRAINED_WEIGHTS.id]))
@@ -38,6 +43,14 @@ _NO_COMPLEX_XLA = _seen_on_a_cpu(
     )
 )
 _RACE = Defect("threads race on repeated indices")
+_RACE_SEEN = Defect(
+    _RACE.reason,
+    backends=["cpu"],
+    when=_may_repeat_an_index,
+    checks=["values.sizes", "values.long", "values.threads"],
+    strict=False,
+    checks_version=2,
+)
 _GPU_RACE = Defect(
     "its threads update repeated indices at the same time, and lose all updates but one",
     backends=["gpu"],
@@ -51,8 +64,8 @@ _BY_OP: Mapping[str, Sequence[Defect]] = {
     "ResourceApplyFtrl": [_DENSE_FTRL],
     "ResourceApplyFtrlV2": [_DENSE_FTRL],
     "ResourceApplyMomentum": _NO_COMPLEX_XLA,
-    "ResourceSparseApplyAdagrad": [_RACE],
-    "ResourceSparseApplyAdagradV2": [_RACE],
+    "ResourceSparseApplyAdagrad": [_RACE, _RACE_SEEN],
+    "ResourceSparseApplyAdagradV2": [_RACE, _RACE_SEEN],
     "ResourceSparseApplyAdagradDA": [_STEP_ZERO],
     "ResourceSparseApplyFtrl": _SPARSE_FTRL,
     "ResourceSparseApplyFtrlV2": _SPARSE_FTRL,

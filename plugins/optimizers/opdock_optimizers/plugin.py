@@ -12,7 +12,17 @@ _PORTABLE_PRIORITY = NATIVE_PRIORITY // 2
 
 @hookimpl
 def opdock_ops() -> list[OpSpec]:
-    return [OpSpec(op, reference=reference.of(op.schema.name), differentiable=False) for op in _OPS]
+    return [
+        OpSpec(
+            op,
+            reference=reference.of(op.schema.name),
+            differentiable=False,
+            # Repeated rows are updated one after another, which takes time and adds up rounding.
+            largest={"count": 33},
+            effort=0.5,
+        )
+        for op in _OPS
+    ]
 
 
 @hookimpl
