@@ -70,6 +70,15 @@ def test_weights_from_a_run_that_numbered_the_layers_otherwise(tmp_path, name):
     assert [w.kind for w in report.warnings] == ["matched_by_order"] * (name == "renamed")
 
 
+def test_a_sequential_of_keras_2_2_that_starts_with_a_model(tmp_path):
+    model = encoder()
+    architecture = json.loads(model.to_json())
+    architecture["config"] = architecture["config"]["layers"][1:]
+    (tmp_path / "model.json").write_text(json.dumps(architecture))
+    model.save_weights(tmp_path / "weights.h5")
+    close(ported(tmp_path / "model.json", weights=tmp_path / "weights.h5")[0](X), model(X))
+
+
 def test_files_that_do_not_go_together_say_why(tmp_path):
     (source := tmp_path / "model.json").write_text(encoder().to_json())
     with pytest.raises(opdock.ModelError, match=r"architecture only.*--weights"):

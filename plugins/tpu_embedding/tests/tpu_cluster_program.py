@@ -6,13 +6,14 @@ network namespace of its own, where loopback is the only one. That also lets it 
 
 import fcntl
 import json
+import multiprocessing
 import socket
 import struct
-import subprocess
 import sys
 
 import numpy as np
 import psutil
+import tensorflow as tf
 
 import opdock
 import opdock_tpu_embedding as tpu
@@ -32,15 +33,12 @@ CONFIG = f"""
 
 
 def serve(task):
-    import tensorflow as tf
-
     server = tf.distribute.Server(CLUSTER, job_name="worker", task_index=task)
-    sys.stdin.read()  # Ends when the parent does, however it dies.
+    multiprocessing.parent_process().join()  # Ends when the parent does, however it dies.
     return server
 
 
 def train(servers):
-    import tensorflow as tf
     from google.protobuf import text_format
 
     from opdock_tpu_embedding._tf_private import TPUEmbeddingConfiguration
@@ -89,7 +87,6 @@ def train(servers):
 
 def lose_a_shard(server, config, shards):
     """Kills the second shard's server between a Recv and its Send, then goes on without it."""
-    import tensorflow as tf
 
     def enqueue():
         ids = np.arange(BATCH, dtype=np.int32)
@@ -105,7 +102,7 @@ def lose_a_shard(server, config, shards):
     enqueue()
     receive.call()
     server.kill()
-    server.wait()
+    server.join()
     try:
         send.call(inputs=gradients, learning_rates=[])
     except tf.errors.OpError as error:
@@ -133,20 +130,20 @@ def bytes_sent():
 def main():
     with socket.socket() as handle:
         fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    command = [sys.executable, __file__]
-    servers = [subprocess.Popen([*command, str(task)], stdin=subprocess.PIPE) for task in range(2)]
+    # Forked before TensorFlow's runtime starts, so that the servers need not import it again.
+    forking = multiprocessing.get_context("fork")
+    servers = [forking.Process(target=serve, args=(task,)) for task in range(2)]
+    for server in servers:
+        server.start()
     try:
         print(json.dumps(train(servers)), flush=True)
     finally:
         for server in servers:
             server.kill()
-            server.wait()
+            server.join()
 
 
 if __name__ == "__main__":
     if any(state.isup for name, state in psutil.net_if_stats().items() if name != "lo"):
         sys.exit("run this under `unshare --user --map-root-user --net`")
-    if sys.argv[1:]:
-        serve(int(sys.argv[1]))
-    else:
-        main()
+    main()

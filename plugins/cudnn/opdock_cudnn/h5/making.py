@@ -111,12 +111,13 @@ class LayerMaker:
         config.pop("batch_input_shape", None)
         common = {key: config[key] for key in ("name", "trainable", "dtype") if key in config}
         if isinstance(supplied, type):
+            layer_class: Any = supplied
             if not issubclass(supplied, keras.layers.Layer):
                 raise TypeError(f"{supplied.__name__} is not a subclass of Keras 3's Layer")
             if kind == "Lambda":
-                return supplied(**common)
+                return layer_class(**common)
             with keras.saving.custom_object_scope(self._custom.given):
-                return supplied.from_config(self._with_new_configs(config, place))
+                return layer_class.from_config(self._with_new_configs(config, place))
         if config.get("mask") is not None:
             raise MissingObject(
                 "it computes its mask with Python code",
@@ -128,7 +129,7 @@ class LayerMaker:
 
     def _with_objects(self, config: Config, place: Place) -> Config:
         """Makes the activations, initializers, regularizers and constraints of a config."""
-        made = {}
+        made: Config = {}
         for argument, value in config.items():
             role = argument.rpartition("_")[2]
             if value is None:

@@ -175,7 +175,7 @@ def _untagged(item: Config) -> Any:
     return item
 
 
-class _YamlLoader(yaml.SafeLoader):
+class _YamlLoader(yaml.SafeLoader):  # type: ignore[misc]
     """Also reads the Python tags that `to_yaml` wrote for plain values. It calls nothing."""
 
 

@@ -284,6 +284,8 @@ class _Builder:
 
     def _sequential_input(self, saved: Config) -> Any:
         first = layers_of(saved)[0]
+        while first["class_name"] in MODEL_CLASSES:  # Standalone Keras wrote no InputLayer then.
+            first = layers_of(first)[0]
         settings = configs.with_plain_dtype(settings_of(first))
         shape = settings.get("batch_input_shape") or settings_of(saved).get("build_input_shape")
         if not shape:
@@ -297,10 +299,9 @@ class _Builder:
 
     def _name(self, place: Place) -> str:
         """A name without slashes that no other layer of the same Keras 3 model has."""
+        model, name = place.names[:-1], valid_name(place.names[-1])
         if self._track_masks:
             model, name = (), valid_name(place.path)
-        else:
-            model, name = place.names[:-1], valid_name(place.names[-1])
         while (model, name) in self._names:
             name += "_"
         self._names.add((model, name))
