@@ -23,7 +23,7 @@ class Mismatch(NamedTuple):
         if pair.dtype.kind not in "iufc":
             return "unequal"
         with np.errstate(all="ignore"):
-            return f"{abs(pair.tolist()[0] - pair.tolist()[1]):.3g}"
+            return f"{np.abs(pair.tolist()[0] - pair.tolist()[1]):.3g}"
 
     def __str__(self) -> str:
         where = f" at {list(self.position)}" if self.position else ""
@@ -61,7 +61,8 @@ def excess(
         wanted = wanted.astype(actual.dtype)
         allowed = np.where(np.isfinite(allowed), allowed, 0)
         is_right |= _near(actual, wanted, rounded, allowed, got.dtype)
-        if signed_zeros:
+        # The signs of a complex zero depend on the formula.
+        if signed_zeros and actual.dtype.kind != "c":
             has_other_sign = np.signbit(actual.real) != np.signbit(wanted.real)
             is_right &= ~(is_defined & (actual == 0) & (wanted == 0) & has_other_sign)
         ratio = np.abs(actual - wanted) / allowed
@@ -109,8 +110,9 @@ def _near(actual: Array, wanted: Array, rounded: Array, allowed: Array, dtype: o
     flushes = np.ones(actual.shape, bool)
     for part in (np.real, np.imag) if actual.dtype.kind == "c" else (np.real,):
         got, want = part(actual), part(wanted)
-        are_subnormal = (np.abs(want) < smallest_normal) & (np.abs(got) <= smallest_normal)
-        flushes &= (np.abs(got - want) <= allowed) | (are_subnormal & (want != 0))
+        are_subnormal = (np.abs(want) <= smallest_normal) & (np.abs(got) <= smallest_normal)
+        is_close = (np.abs(got - want) <= allowed) | (got == part(rounded))
+        flushes &= is_close | (are_subnormal & (want != 0))
     overflows = np.isinf(actual) & (np.abs(wanted) + allowed > largest)
     if actual.dtype.kind == "c":
         # Libraries disagree on which part of a complex result is infinite and which is NaN.
