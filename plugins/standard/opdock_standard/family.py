@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from opdock import OpSpec
+from opdock import Check, OpSpec
 from opdock.testing import Samples
 
 Reference = TypeVar("Reference", bound=Callable[..., Any])
@@ -20,6 +20,7 @@ class Family:
     def __init__(self, name: str) -> None:
         self.name = name
         self.specs: list[OpSpec] = []
+        self.checks: list[Check] = []
 
     def add(
         self, op: str, reference: Callable[..., Any], samples: Samples, compare: Any, **options: Any

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from types import ModuleType
 
-from opdock import ExpectedFailure, OpSpec, hookimpl
+from opdock import Check, ExpectedFailure, OpSpec, hookimpl
 from opdock_standard import defects, ops
 from opdock_standard.family import Family
 
@@ -12,6 +12,11 @@ from opdock_standard.family import Family
 @hookimpl
 def opdock_ops() -> list[OpSpec]:
     return [spec for family in families() for spec in family.specs]
+
+
+@hookimpl
+def opdock_checks() -> list[Check]:
+    return [check for family in families() for check in family.checks]
 
 
 @hookimpl

@@ -1,0 +1,193 @@
+"""Defects of elementwise ops. A condition gets only the inputs of the wrong element."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from opdock.extend.testing import numbers
+from opdock_standard.known import VALUES, Defects
+
+defects = Defects()
+
+COMPLEX = ("complex*",)
+BACKWARD = ("gradients.[!se]*",)
+"""The check of an output's gradient, which runs in every dtype."""
+
+Condition = Callable[[Mapping[str, Any], Mapping[str, Any]], bool]
+
+
+def where(name: str, holds: Callable[[Any], Any]) -> Condition:
+    """The condition that this input's value, as a float64 or a complex128, passes the test."""
+    return lambda attrs, inputs: bool(np.all(holds(numbers.widen(inputs[name]))))
+
+
+def has_extreme_part(attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> bool:
+    """Whether the square of some real or imaginary part is no normal number."""
+    _, smallest, largest = numbers.float_format(attrs["T"])
+    parts = np.abs([(z.item().real, z.item().imag) for z in inputs.values()])
+    parts = parts[np.isfinite(parts) & (parts > 0)]
+    return bool(np.any((parts > largest**0.5 / 2) | (parts < 2 * smallest**0.5)))
+
+
+# Real functions.
+
+defects.add(
+    "Erf",
+    "It gives NaN for infinities, and for numbers whose square overflows.",
+    dtypes=["float64"],
+    always=["values.special"],
+    sometimes=VALUES,
+    message="is nan",
+    when=where("x", lambda x: abs(x) > 1e150),
+)
+defects.add(
+    "Erfinv",
+    "It loses the digits of a small argument, by adding 1 to it.",
+    dtypes=["float64"],
+    always=["values.edges"],
+    sometimes=VALUES,
+    when=where("x", lambda x: abs(x) < 0.125),
+)
+defects.add(
+    "Elu Selu",
+    "It computes exp(x) - 1, which loses the digits of a small negative argument.",
+    always=["values.edges"],
+    sometimes=VALUES,
+    when=where("features", lambda x: (x > -0.7) & (x < 0)),
+)
+defects.add(
+    "Softplus",
+    "It takes its shortcuts for large arguments too early, which is up to 3% off.",
+    dtypes=["bfloat16"],
+    sometimes=VALUES,
+    when=where("features", lambda x: (abs(x) > 2.8) & (abs(x) < 4)),
+)
+defects.add(
+    "Inv Reciprocal",
+    "The vector code flushes a correction term, so a tiny result has only four right digits.",
+    dtypes=["float32"],
+    sometimes=VALUES,
+    when=where("x", lambda x: (abs(x) > 1e30) & np.isfinite(x)),
+)
+defects.add(
+    "Asin",
+    "It is more than 4 ULPs off just past 0.5, where it changes its formula.",
+    dtypes=["float32"],
+    sometimes=VALUES,
+    message=r"error \S+e-07",
+    when=where("x", lambda x: (abs(x) > 0.5) & (abs(x) < 0.55)),
+)
+defects.add(
+    "Erfc",
+    "It loses digits where its result is nearly subnormal.",
+    dtypes=["float32"],
+    sometimes=VALUES,
+    when=where("x", lambda x: (x > 8.5) & (x < 9.3)),
+)
+defects.add(
+    "Pow",
+    "The error of the vector code grows with the exponent.",
+    dtypes=["float32", "float64"],
+    sometimes=VALUES,
+    message=r"is (\S{4})\S*, expected \1",
+    when=where("y", lambda y: abs(y) > 20),
+)
+defects.add(
+    "FloorMod",
+    "It takes a subnormal remainder for zero, and so leaves it with the wrong sign.",
+    dtypes=["float32", "float64", "bfloat16"],
+    sometimes=VALUES,
+    when=where("y", lambda y: (abs(y) < 1e-30) & (y != 0)),
+)
+defects.add(
+    "ApproximateEqual",
+    "It is true where the difference equals the tolerance, though its documentation says less.",
+    sometimes=VALUES,
+    message="is True",
+    when=lambda attrs, inputs: bool(abs(inputs["x"] - inputs["y"]) == attrs["tolerance"]),
+)
+defects.add(
+    "Digamma",
+    "Its gradient calls Polygamma, which has no float16 kernel.",
+    dtypes=["float16"],
+    always=BACKWARD,
+    sometimes=["gradients.*", "modes.*"],
+    message="Polygamma",
+)
+
+# Complex functions.
+
+defects.add(
+    "Sqrt Rsqrt Log Log1p Inv Reciprocal Div RealDiv DivNoNan Xdivy Xlogy Xlog1py SqrtGrad",
+    "It overflows or underflows on the way where a real or imaginary part is huge or tiny.",
+    dtypes=COMPLEX,
+    sometimes=VALUES,
+    when=has_extreme_part,
+)
+for ops, name, root in [("Log", "x", 1), ("Log1p", "x", 0), ("Xlogy", "y", 1), ("Xlog1py", "y", 0)]:
+    defects.add(
+        ops,
+        "It loses the real part of a logarithm that is near zero.",
+        dtypes=COMPLEX,
+        sometimes=VALUES,
+        when=where(name, lambda z, root=root: abs(z - root) < 0.5),  # type: ignore[misc]
+    )
+defects.add(
+    "Expm1",
+    "It overflows on the way to a result near the dtype's largest number.",
+    dtypes=COMPLEX,
+    sometimes=VALUES,
+    message="inf",
+    when=where("x", lambda z: z.real > 87),
+)
+defects.add(
+    "Sign SquaredDifference MulNoNan Xdivy Xlogy Xlog1py SigmoidGrad TanhGrad",
+    "Its gradient has the formula for real numbers, which is wrong for complex ones.",
+    dtypes=COMPLEX,
+    always=BACKWARD,
+    sometimes=["gradients.*"],
+    message="part of the gradient",
+)
+defects.add(
+    "ClipByValue",
+    "Its gradient compares with Less, which takes no complex numbers.",
+    dtypes=COMPLEX,
+    always=BACKWARD,
+    sometimes=["gradients.*", "modes.*"],
+    message="not in (the )?list of allowed values",
+)
+
+# Casts.
+
+defects.add(
+    "Cast",
+    "With Truncate, a float64 keeps almost none of its digits as a complex64.",
+    dtypes=["float64"],
+    sometimes=VALUES,
+    attrs={"DstT": "complex64", "Truncate": True},
+)
+defects.add(
+    "Cast",
+    "It rounds to the nearest bfloat16 in spite of Truncate.",
+    dtypes=["float16", "complex*"],
+    sometimes=VALUES,
+    attrs={"DstT": "bfloat16", "Truncate": True},
+)
+
+# Strings.
+
+defects.add(
+    "AsString",
+    "With a space as the fill, it puts one before a positive number that needs no padding.",
+    sometimes=VALUES,
+    attrs={"fill": " "},
+    message=r"is b'(\(\S*,)?\(? \S",
+)
+defects.add(
+    "StringLower StringUpper",
+    "With UTF-8, it drops all that follows a NUL character.",
+    sometimes=VALUES,
+    attrs={"encoding": "utf-8"},
+    when=lambda attrs, inputs: b"\0" in inputs["input"].item(),
+)

@@ -1,0 +1,105 @@
+"""Defects of reductions, scans, segments, sorting and searching."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opdock_standard.known import LOW_PRECISION, VALUES, Defects
+
+defects = Defects()
+
+NUMBER = r"is \S+, expected \S+: error"
+
+
+def is_long(attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> bool:
+    """Whether the op may add up more numbers than 16 bits can without losing digits."""
+    return bool(max(array.size for array in inputs.values()) > 24)
+
+
+def has_zeros_of_both_signs(attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> bool:
+    x = inputs["x"].astype(np.float64)
+    return len(set(np.signbit(x[x == 0]))) == 2
+
+
+IN_16_BITS = "It accumulates in 16 bits, so a long sum loses digits and then stops growing."
+defects.add(
+    "Sum Mean", IN_16_BITS, dtypes=["float16"], sometimes=VALUES, message=NUMBER, when=is_long
+)
+defects.add(
+    "SegmentSum SegmentMean UnsortedSegmentSum",
+    IN_16_BITS,
+    dtypes=LOW_PRECISION,
+    sometimes=VALUES,
+    message=NUMBER,
+    when=is_long,
+)
+defects.add(
+    "EuclideanNorm",
+    "It squares and adds in float16, which overflows and underflows long before the norm does.",
+    dtypes=["float16"],
+    sometimes=VALUES,
+    message=NUMBER,
+    when=lambda attrs, inputs: is_long(attrs, inputs) or abs(inputs["input"]).min() < 0.01,
+)
+defects.add(
+    "EuclideanNorm",
+    "Its gradient has the formula for real numbers, which is wrong for complex ones.",
+    dtypes=["complex*"],
+    always=["gradients.output"],
+    sometimes=["gradients.*"],
+    message="part of the gradient",
+)
+defects.add(
+    "ArgMax ArgMin",
+    "It reads an int16 axis as an int32, half of which is foreign memory.",
+    sometimes=VALUES,
+    attrs={"Tidx": "int16"},
+)
+defects.add(
+    "UnsortedSegmentMax UnsortedSegmentMin",
+    "It gives the dtype's last finite number for a segment that holds only an infinity.",
+    dtypes=["*float*"],
+    sometimes=["values.special"],
+    message=r"is -?[\d.]+(e\+\d+)?, expected -?inf",
+)
+defects.add(
+    "UnsortedSegmentSum UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd",
+    "Its gradient raises if there are no segments.",
+    sometimes=["gradients.empty"],
+    message=r"is not in \[0, 0\)",
+)
+defects.add(
+    "SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN",
+    "With no indices, its gradient is uninitialised memory.",
+    sometimes=["gradients.empty"],
+    message="the gradient of data",
+    when=lambda attrs, inputs: inputs["indices"].size == 0,
+)
+defects.add(
+    "TopKV2",
+    "Its gradient raises if the rows are empty.",
+    sometimes=["gradients.empty"],
+    message="Requires delta != 0",
+)
+defects.add(
+    "Unique UniqueWithCounts",
+    "In 16 bits it may take 0 and -0 for two values.",
+    dtypes=LOW_PRECISION,
+    sometimes=("shapes", *VALUES),
+    when=has_zeros_of_both_signs,
+)
+defects.add(
+    "Where",
+    "It refuses a scalar.",
+    sometimes=("shapes*", *VALUES),
+    message="Unhandled input dimensions: 0",
+)
+defects.add(
+    "Where",
+    "The kernel that is registered for float16 only raises an error.",
+    dtypes=["float16"],
+    always=["values"],
+    sometimes=["*"],
+    message="No WhereOp available for float16",
+)
