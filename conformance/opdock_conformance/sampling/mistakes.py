@@ -43,6 +43,8 @@ def of_dtypes(schema: Schema, case: Case) -> Iterator[Mistake]:
         other = "float32" if array.dtype == "float64" else "float64"
         for dtype in (other, integer) if numbers.is_inexact(array.dtype) else (other,):
             yield f"of dtype {dtype}", np.ones(array.shape, dtype)
+        if arg.dtype != "T" and arg.dtype in schema.attributes and array.dtype == "int32":
+            yield "of dtype int64", array.astype(np.int64)
 
     return _each_tensor(schema, case, cast)
 
@@ -51,9 +53,14 @@ def of_values(schema: Schema, case: Case) -> Iterator[Mistake]:
     sizes = Invocation.of_arrays(schema, case.attrs, case.inputs).sizes
 
     def out_of_range(arg: Arg, array: Array) -> Iterator[tuple[str, Array]]:
-        values = [arg.within.low(sizes) - 1, arg.within.high(sizes) + 1] if arg.within else []
-        values += [arg.size.minimum - 1] if arg.size else []
-        for value in values if array.size else ():
+        """Just outside of the range, and at its ends, which are no mistake."""
+        if not array.size:
+            return
+        values = [arg.size.minimum - 1] if arg.size else []
+        if arg.within:
+            low, high = arg.within.low(sizes), arg.within.high(sizes)
+            values += [low - 1, high + 1, low, high]
+        for value in values:
             wrong = array.copy()
             # The last, so that a kernel which checks as it goes has already written something.
             wrong.flat[-1] = value

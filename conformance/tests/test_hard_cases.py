@@ -1,0 +1,340 @@
+"""Faults that gentle inputs or a loose comparison would let through, on small ops."""
+
+import itertools
+import re
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import opdock
+from opdock import (
+    Attr,
+    Call,
+    ExpectedFailure,
+    Kernel,
+    Op,
+    OpSpec,
+    Sampled,
+    Shape,
+    Tensor,
+    Tensors,
+    TypeAttr,
+)
+from opdock.testing import EXACT, NONZERO, WIDE, Ulps, broadcast, unary
+from opdock_conformance.assignment import Assignment
+from opdock_conformance.judge import Judge
+from opdock_conformance.options import DeclaredTolerance, Options
+from opdock_conformance.planning import plan
+from opdock_conformance.results import Result
+from opdock_conformance.scripts import with_detail
+
+
+def registry_of(spec, fn, dtype):
+    kernels = [Kernel(spec.op, fn, name="mine", dtypes=(dtype,))] if fn else []
+
+    class Plugin:
+        opdock_ops = staticmethod(opdock.hookimpl(lambda: [spec]))
+        opdock_kernels = staticmethod(opdock.hookimpl(lambda: kernels))
+
+    return opdock.Registry([Plugin()])
+
+
+def judged(spec, fn, dtype="float32", checks=(), expected=(), **options):
+    """The evidence of each check on a kernel, by id, in this process. None is TensorFlow's own."""
+    registry = registry_of(spec, fn, dtype)
+    options = Options(plugins=("Plugin",), checks=tuple(checks), dtypes=(dtype,), **options)
+    judge = Judge(registry, options, lambda progress: None)
+    return {
+        task.id.removeprefix(f"{task.op}/{task.kernel}/cpu/{dtype}").lstrip("/,"): judge.judge(
+            Assignment(task, tuple(expected))
+        )
+        for task in plan(registry, options).tasks
+        if not isinstance(task, Result)
+    }
+
+
+def failing(*arguments, **options):
+    found = judged(*arguments, **options)
+    return {check: e.result.message for check, e in found.items() if e.result.status == "failed"}
+
+
+def declared(*markers, shape="*shape", rules=()):
+    class Unary(Op, rules=list(rules)):
+        T = TypeAttr("float32", "float64", "bfloat16", "complex64", "int32")
+
+        class Inputs(Tensors):
+            x: Annotated[Tensor, Shape(shape), *markers]
+
+        class Outputs(Tensors):
+            y: Annotated[Tensor, Shape(shape)]
+
+        call = Call(Inputs, Outputs)
+
+    return Unary
+
+
+def with_gradient(forward, backward):
+    return lambda x: tf.custom_gradient(lambda x: (forward(x), lambda g: backward(x, g)))(x)
+
+
+# Comparisons.
+
+
+@pytest.mark.parametrize(
+    ("op", "reference", "wrong", "dtype", "check"),
+    [
+        (
+            declared(Sampled(-3, 3, (0.5,))),
+            np.round,
+            lambda x: tf.floor(x + 0.5),
+            "float32",
+            "values",
+        ),
+        (declared(), np.round, lambda x: tf.floor(x + 0.5), "float32", "values.edges"),
+        (
+            declared(Sampled(-0.9, 0.9, (1.0,))),
+            np.arccos,
+            lambda x: tf.where(x == 1, 1e9, tf.acos(x)),
+            "float32",
+            "values",
+        ),
+        (declared(), np.abs, lambda x: x + 0, "int32", "values.edges"),
+        (
+            declared(),
+            lambda x: np.maximum(x, 0),
+            lambda x: tf.where(x > 0, x, 0.0),
+            "float32",
+            "values.special",
+        ),
+        (
+            declared(),
+            lambda x: 1 / x,
+            lambda x: tf.where(x == 0, 7.0, 1 / x),
+            "float32",
+            "values.special",
+        ),
+        (declared(), lambda x: 1e-9 * x, lambda x: 2e-9 * x, "float32", "values.edges"),
+    ],
+    ids=["jump", "halves", "beside nan", "negative", "nan", "pole", "tiny result"],
+)
+def test_a_declared_ops_fault_is_caught(op, reference, wrong, dtype, check):
+    assert check in failing(OpSpec(op, reference=reference), wrong, dtype, [f"{check[:-1]}?"])
+
+
+def test_a_right_kernel_in_plain_float32_passes_every_check():
+    def reference(x):
+        return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-6)
+
+    def kernel(x):
+        return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-6)
+
+    found = judged(OpSpec(declared(shape="*batch, n"), reference=reference), kernel)
+    assert {check: e.result.message for check, e in found.items() if e.result.message} == {}
+    assert {"values.special", "values.long", "values.threads", "gradients.sizes"} <= found.keys()
+
+
+def test_elements_that_pass_only_through_slack_are_counted():
+    """exp(60 x) magnifies the rounding of its argument past 8 ULPs."""
+    op = declared(Sampled(0.5, 1.0))
+    spec = OpSpec(op, reference=lambda x: np.exp(60 * x), compare=Ulps(8, slack=True))
+    (evidence,) = judged(spec, lambda x: tf.exp(60 * x), checks=["value?"]).values()
+    assert evidence.result.status == "passed" and evidence.result.slack_elements > 0
+    assert failing(replace(spec, compare=Ulps(8)), lambda x: tf.exp(60 * x), checks=["value?"])
+
+
+def test_slack_is_capped():
+    """Rounding its input moves this result by 0.1%, which still does not excuse that error."""
+    spec = OpSpec(declared(Sampled(1.0, 1.001)), reference=lambda x: x**10_000)
+
+    def kernel(x):
+        return tf.cast(1.001 * tf.cast(x, tf.float64) ** 10_000, tf.float32)
+
+    assert failing(spec, kernel, checks=["value?"])
+
+
+def test_a_vendors_tolerance_replaces_the_ops_comparison():
+    spec = OpSpec("Abs", reference=np.abs, samples=unary(), compare=EXACT)
+    loose = (DeclaredTolerance("A*", "float32", 0.02, 0.0),)
+    assert failing(spec, lambda x: 1.01 * tf.abs(x), checks=["value?"])
+    found = judged(spec, lambda x: 1.01 * tf.abs(x), checks=["value?"], tolerances=loose)
+    result = found["values"].result
+    assert (result.status, result.declared_tolerance) == ("passed", (0.02, 0.0))
+
+
+def test_a_reference_gets_float_attributes_as_float32():
+    class Scale(Op):
+        factor: Attr[float] = Attr(0.1)
+        call = declared().call
+
+    seen = set()
+
+    def reference(x, factor):
+        seen.add(factor)
+        return x * factor
+
+    spec = OpSpec(Scale, reference=reference)
+    assert not failing(spec, lambda x, factor: x * factor, "float64", ["value?"])
+    assert seen == {float(np.float32(0.1))}
+
+
+# Gradients.
+
+
+def _largest_zeroed(x, upstream):
+    gradient = upstream * tf.cos(x)
+    return tf.where(tf.abs(gradient) == tf.reduce_max(tf.abs(gradient)), 0 * gradient, gradient)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("backward", [lambda x, g: 1.1 * g * tf.cos(x), _largest_zeroed])
+def test_a_wrong_bfloat16_gradient_fails(backward, seed):
+    spec, options = OpSpec(declared(), reference=np.sin), {"checks": ["gradients.y"], "seed": seed}
+    assert failing(spec, with_gradient(tf.sin, backward), "bfloat16", **options)
+    assert not failing(spec, lambda x: tf.sin(x), "bfloat16", **options)
+
+
+def test_a_complex_gradient_must_be_conjugated():
+    spec, options = OpSpec(declared(), reference=np.square), {"checks": ["gradients.y"]}
+    assert not failing(spec, lambda x: x * x, "complex64", **options)
+    wrong = with_gradient(tf.square, lambda x, g: 2 * x * g)
+    assert (
+        "part of the gradient of x" in failing(spec, wrong, "complex64", **options)["gradients.y"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("slope", "is_right"), [(0.0, True), (0.5, True), (1.0, True), (2.0, False)]
+)
+def test_at_a_kink_any_slope_between_the_two_sides_is_right(slope, is_right):
+    spec = OpSpec("Relu", reference=lambda x: np.maximum(x, 0), samples=[{"features": [0.0, 1.5]}])
+
+    def relu(features):
+        return with_gradient(tf.nn.relu, lambda x, g: g * tf.where(x == 0, slope, 1.0))(features)
+
+    assert (not failing(spec, relu, checks=["gradients.activations"])) == is_right
+
+
+# Samples.
+
+
+def test_a_refused_sample_is_drawn_again():
+    def multiple_of_eight(call):
+        call.require(call.sizes["n"] % 8 < 1, "n must be a multiple of 8")
+
+    spec = OpSpec(declared(shape="n", rules=[multiple_of_eight]), reference=np.negative)
+    result = judged(spec, lambda x: -x, checks=["value?"])["values"].result
+    assert result.status == "passed" and result.cases >= 5
+
+
+def test_a_check_with_too_few_valid_cases_does_not_pass():
+    def rarely_valid(draw):
+        if draw.integer(1, 1000) != 500:
+            draw.reject("it is not the day")
+        return {"x": [1.0]}
+
+    spec = OpSpec("Neg", reference=np.negative, samples=rarely_valid)
+    evidence = judged(spec, None, checks=["value?"])["values"]
+    assert evidence.result.status == "failed" and evidence.is_kit_error
+    assert re.match("(no valid case|only . of 30 cases).*not the day", evidence.result.message)
+
+
+def test_every_type_attribute_varies_and_dtype_stays_t():
+    def samples(draw):
+        return {"input": draw.array("input", draw.shape())}
+
+    spec = OpSpec("Size", reference=lambda input: np.size(input), samples=samples)
+    found = judged(spec, None, checks=["value?"])
+    assert {(e.result.dtype, *e.result.types.items(), e.result.status) for e in found.values()} == {
+        ("float32", ("out_type", "int32"), "passed"),
+        ("float32", ("out_type", "int64"), "passed"),
+    }
+
+
+def test_a_generated_failure_shrinks():
+    def samples(draw):
+        return {"x": draw.array("x", draw.shape(min_rank=1))}
+
+    def wrong_from_three_on(x):
+        return -x if x.shape[-1] < 3 else x + 1
+
+    spec = OpSpec("Neg", reference=np.negative, samples=samples, compare=EXACT)
+    case = judged(spec, wrong_from_three_on, checks=["value?"])["values"].case
+    assert case.inputs["x"].size == 3
+
+
+def test_an_elementwise_failure_names_its_inputs_and_shrinks_to_one_element():
+    spec = OpSpec("FloorMod", reference=np.mod, samples=broadcast(y=NONZERO), compare=EXACT)
+    evidence = judged(spec, lambda x, y: tf.truncatemod(x, y), "int32", ["value?"])["values"]
+    assert {array.size for array in evidence.case.arrays} == {1}
+    x, y = (array.item() for array in evidence.case.arrays)
+    assert evidence.result.message.endswith(f"; x is {x}, y is {y}") and x * y < 0
+
+
+def test_version_1_runs_only_the_old_ids():
+    spec = OpSpec(declared(), reference=np.abs)
+    found = judged(spec, lambda x: x + 0, "int32", ["values"], checks_version=1)
+    assert {check: e.result.status for check, e in found.items()} == {
+        "values": "passed",
+        "values.repeat": "passed",
+    }
+
+
+# Expected failures and scripts.
+
+
+def test_a_narrow_expected_failure_hides_no_other_element():
+    spec = OpSpec("Abs", reference=np.abs, samples=unary(WIDE), compare=EXACT)
+    known = ExpectedFailure(
+        "*", "*", "*", "Known.", when=lambda _, inputs: np.isnan(inputs["x"]).all()
+    )
+    options = {"checks": ["values.special"], "expected": [known]}
+
+    def loses_nan(x):
+        return tf.where(tf.math.is_nan(x), 0.0, tf.abs(x))
+
+    assert judged(spec, loses_nan, **options)["values.special"].covered_by == 0
+    evidence = judged(spec, lambda x: tf.minimum(loses_nan(x), 1e30), **options)["values.special"]
+    assert evidence.covered_by is None and "expected inf" in evidence.result.message
+
+
+def test_a_reference_that_raises_is_never_expected():
+    spec = OpSpec("Abs", reference=lambda x: {}["oops"], samples=unary())
+    anything = ExpectedFailure("*", "*", "*", "Known.")
+    evidence = judged(spec, None, checks=["value?"], expected=[anything])["values"]
+    assert evidence.is_kit_error and evidence.covered_by is None
+
+
+def test_a_shape_function_must_infer_what_the_declaration_fixes():
+    """TensorFlow does not infer the length of Unique's output, which this declaration claims."""
+
+    class Unique(Op):
+        out_idx = TypeAttr("int32", default="int32")
+
+        class Inputs(Tensors):
+            x: Annotated[Tensor, Shape("n")]
+
+        class Outputs(Tensors):
+            y: Annotated[Tensor, Shape("n")]
+            idx: Annotated[Tensor, Shape("n"), opdock.DType("out_idx")]
+
+        call = Call(Inputs, Outputs)
+
+    spec = OpSpec(Unique, reference=lambda x: (x, np.arange(len(x))), differentiable=False)
+    found = failing(spec, Kernel.native("Unique").fn, checks=["shapes.inferred"])
+    assert found["shapes.inferred"].startswith("y has the inferred shape (None,)")
+
+
+def test_a_script_reproduces_a_failure_that_needs_earlier_calls(monkeypatch):
+    def tiring():
+        calls = itertools.count()
+        return lambda x: -x if next(calls) < 15 else x
+
+    spec = OpSpec("Neg", reference=np.negative, samples=unary(), compare=EXACT)
+    evidence = judged(spec, tiring(), checks=["shape?", "value?"])["values"]
+    as_in_a_new_process = registry_of(spec, tiring(), "float32")
+    monkeypatch.setattr(opdock, "default_registry", lambda: as_in_a_new_process)
+    with pytest.raises(AssertionError, match="after earlier calls, y"):
+        exec(with_detail(evidence, Options(), None).detail.script, {})
