@@ -39,6 +39,13 @@ class Judge:
         self._subject: Subject | None = None
         self._history: list[Task] = []
 
+    @classmethod
+    def of(cls, subjects: Subjects) -> "Judge":
+        """A judge that announces nothing, for a run in this process."""
+        judge = cls(subjects.registry, subjects.options, lambda _: None)
+        judge._subjects = subjects
+        return judge
+
     def judge(self, assignment: Assignment) -> Evidence:
         task = assignment.task
         subject = self._subject_of(task)

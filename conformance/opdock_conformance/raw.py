@@ -1,6 +1,7 @@
 """Calls a kernel that is registered with TensorFlow directly, without opdock's validation."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +9,7 @@ import tensorflow as tf
 from opdock import Arg, Array
 from opdock.extend.testing import numbers
 from opdock_conformance.oracle import Oracle
+from opdock_conformance.sampling.cases import Case
 from opdock_conformance.subject import Subject
 
 MAX_CONSTANT_ELEMENTS = 64
@@ -21,6 +23,14 @@ def is_registered_kernel(subject: Subject) -> bool:
     """
     is_from_a_library = not subject.is_declared and not hasattr(tf.raw_ops, subject.schema.name)
     return subject.kernel.is_native or (is_from_a_library and not subject.kernel.only_when_named)
+
+
+def with_derived_attrs(subject: Subject, case: Case) -> Case:
+    """The valid case with the attributes that a declaration's rules work out for a builder."""
+    if not subject.is_declared:
+        return case
+    attrs = Oracle(subject, case).attrs.items()
+    return replace(case, attrs={k: v for k, v in attrs if k not in subject.schema.inferred})
 
 
 def run(oracle: Oracle) -> None:

@@ -15,6 +15,7 @@ import opdock
 from opdock_conformance import conform
 from opdock_conformance.expected_file import ExpectedFile
 from opdock_conformance.options import Options
+from opdock_conformance.planning import plan
 from opdock_conformance.results import FAMILIES
 from opdock_conformance.runner import Run
 
@@ -33,24 +34,43 @@ def example():
         yield {name: importlib.import_module(module) for name, module in entries}
 
 
-def test_there_are_faults_for_every_family_of_ops_and_of_checks(example):
+def test_every_check_has_a_wrong_kernel(example):
     faults, registry = example["wrong"].faults(), opdock.default_registry()
-    assert len({fault.kernel.name for fault in faults}) == len(faults) >= 40
-    assert {registry.owner(fault.kernel.op_name).name for fault in faults} == {*PLUGINS}
-    assert {fault.check.partition(".")[0] for fault in faults} == {*FAMILIES}
+    assert len({fault.kernel.name for fault in faults}) == len(faults)
+    assert {registry.owner(fault.kernel.op_name).name for fault in faults} >= {*PLUGINS}
+    page = (Path(__file__).parents[2] / "docs" / "checks.md").read_text()
+    documented = set(re.findall(r"^\| `([a-z]+(?:\.[a-z_]+)?)` \|", page, re.MULTILINE))
+    planned = {check.id for _, check in registry.collect("opdock_checks", opdock.Check)}
+    ops = ("BlockLSTM", "ResourceSparseApplyMomentum", "RandomUniform")
+    for task in plan(registry, Options(ops=ops, profile="full")).tasks:
+        if task.check.removeprefix("gradients.") not in registry.op(task.op).schema.output_args:
+            assert task.check in documented
+            planned.add(task.check)
+    # These judge a kernel that is registered with TensorFlow, and TensorFlow's own are the wrong
+    # ones: see the plugins' expected failures, and test_hard_cases.py.
+    of_tensorflow = {"inputs.raw", "shapes.inferred"}
+    of_tensorflow |= {
+        e.check for _, e in registry.expected_failures() if e.check.startswith("state")
+    }
+    assert planned - {fault.check for fault in faults} - of_tensorflow == set()
 
 
+@pytest.mark.parametrize("profile", ["quick", "full"])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_each_wrong_kernel_fails_its_check_for_its_reason(example, seed, tmp_path):
-    faults = {(fault.kernel.name, fault.check): fault for fault in example["wrong"].faults()}
-    options = Options(plugins=(example["wrong"].__name__,), seed=seed)
+def test_each_wrong_kernel_fails_its_check_for_its_reason(example, seed, profile, tmp_path):
+    of_profile = [fault for fault in example["wrong"].faults() if fault.profile == profile]
+    faults = {(fault.kernel.name, fault.check): fault for fault in of_profile}
+    kernels = tuple(fault.kernel.name for fault in of_profile)
+    options = Options((example["wrong"].__name__,), kernels=kernels, seed=seed, profile=profile)
     # A failure that is expected is not shrunk, which would take most of the time.
     path = tmp_path / "all.toml"
     path.write_text('[[expected]]\nop = "*"\nkernel = "*"\ncheck = "*"\nreason = "Wrong."\n')
     plugins = [*opdock.installed_plugins(), example["wrong"]]
     with Run(options, plugins, jobs=1, expected=ExpectedFile(path)) as run:
         assert run.problems() == []
-        tasks = [task for task in run.plan.tasks if (task.kernel, task.check) in faults]
+        # Where other type attributes vary, the first of a check's tasks has the usual ones.
+        first_tasks = {(task.kernel, task.check): task for task in reversed(run.plan.tasks)}
+        tasks = [first_tasks[key] for key in faults]
         results = {(result.kernel, result.check): result for result in run.results(tasks)}
 
     assert results.keys() == faults.keys()

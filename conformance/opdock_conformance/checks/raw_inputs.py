@@ -32,7 +32,7 @@ def checks(subject: Subject) -> Iterator[Check]:
 
 def _of_declaration(subject: Subject, case: Case) -> Iterator[Case]:
     """The mistakes in shapes and values that the declaration refuses."""
-    schema = subject.schema
+    schema, case = subject.schema, raw.with_derived_attrs(subject, case)
     found = itertools.chain(mistakes.of_shapes(schema, case), mistakes.of_values(schema, case))
     for mistake in found:
         if mistake.is_refused:

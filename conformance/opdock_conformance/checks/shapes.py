@@ -86,5 +86,5 @@ def _static(subject: Subject, case: Case) -> None:
 
 def _inferred(subject: Subject, case: Case) -> None:
     """The op's own shape function, with nothing of opdock in front of it."""
-    oracle = Oracle(subject, case)
+    oracle = Oracle(subject, raw.with_derived_attrs(subject, case))
     _check_outputs(oracle, raw.inferred_outputs(oracle), "inferred ")

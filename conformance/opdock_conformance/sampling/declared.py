@@ -172,7 +172,9 @@ class DeclaredSampler(sampler.Sampler):
         offsets = (1, 0, -1) * 2 if self.subject.gets_every_case else (1, -1)
         for offset in offsets[: self.subject.scaled(len(offsets))]:
             for name in recipes.size_names():
-                widths = [w for w in sampler.VECTOR_SIZES if w < self._limit(name)] or [2]
+                widths = [width for width in sampler.VECTOR_SIZES if width < self._limit(name)]
+                if not widths:
+                    continue
                 # The widest one first, since a kernel that is wrong past a width is wrong there.
                 width = widths[-1] if offset == 1 and rng.random() < 0.5 else rng.choice(widths)
                 yield recipes.with_sizes({name: int(width) + offset}, mixed=offset != 1)

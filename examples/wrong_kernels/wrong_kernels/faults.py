@@ -15,6 +15,8 @@ class Fault:
     check: str
     says: str
     """A regular expression for the message's start, so that no accident counts as a catch."""
+    profile: str = "quick"
+    """The profile that has its check."""
 
 
 @dataclass
@@ -24,12 +26,19 @@ class Family:
     faults: list[Fault] = field(default_factory=list)
 
     def __call__(
-        self, op: str, check: str, says: str, *, dtype: str = "float32", xla: bool = False
+        self,
+        op: str,
+        check: str,
+        says: str,
+        *,
+        dtype: str = "float32",
+        xla: bool = False,
+        profile: str = "quick",
     ) -> Callable[[Function], Function]:
         def declare(fn: Function) -> Function:
             dtypes = None if "TPU" in op else (dtype,)  # The TPU ops have no T.
             kernel = Kernel(op, fn, name=fn.__name__, dtypes=dtypes, xla=xla)
-            self.faults.append(Fault(kernel, check, says))
+            self.faults.append(Fault(kernel, check, says, profile))
             return fn
 
         return declare
@@ -37,4 +46,4 @@ class Family:
 
 def differs(tensors: str, when: str = "") -> str:
     """The message that an element of one of these tensors is not the expected number."""
-    return rf"{when}({tensors})(\[\d+\])?( from \w+)?( at \[.*\])? is \S+, expected \S+: error"
+    return rf"{when}({tensors})(\[\d+\])?( from [\w, ]+)?( at \[.*\])? is \S+, expected \S+: error"

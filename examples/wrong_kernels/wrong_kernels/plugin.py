@@ -1,15 +1,19 @@
 """The hooks of the `wrong` plugin."""
 
+import importlib
+import pkgutil
+
+import wrong_kernels
 from opdock import Kernel, hookimpl
 from wrong_kernels.faults import Fault
 
 
 def faults() -> list[Fault]:
-    # Deferred: these imports load TensorFlow.
-    from wrong_kernels import cudnn, lstm, optimizers, tpu_embedding
-
+    """Those of every module that has a `wrong`. Importing the modules loads TensorFlow."""
+    found = pkgutil.iter_modules(wrong_kernels.__path__, "wrong_kernels.")
+    modules = (importlib.import_module(module.name) for module in found)
     return [
-        fault for file in (lstm, optimizers, cudnn, tpu_embedding) for fault in file.wrong.faults
+        fault for module in modules if hasattr(module, "wrong") for fault in module.wrong.faults
     ]
 
 

@@ -1,5 +1,6 @@
 """The hooks of the `cudnn` plugin."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,33 +28,37 @@ _BACKPROP = (rnn.CudnnRNNBackprop, rnn.CudnnRNNBackpropV2, rnn.CudnnRNNBackpropV
 _TO_CANONICAL = (params.CudnnRNNParamsToCanonical, params.CudnnRNNParamsToCanonicalV2)
 _TO_PARAMS = (params.CudnnRNNCanonicalToParams, params.CudnnRNNCanonicalToParamsV2)
 
+# Each step and layer adds to a trace, and the size of the buffer follows from the other sizes.
+_LARGEST = {"time": 17, "layers": 3, "units": 65, "batch": 1031, "features": 1031, "params_size": 1}
+
 
 @hookimpl
 def opdock_ops() -> list[OpSpec]:
+    spec = functools.partial(OpSpec, largest=_LARGEST, effort=0.3)
     return [
-        OpSpec(rnn.CudnnRNN, reference=reference.forward, prepare=samples.of_forward),
+        spec(rnn.CudnnRNN, reference=reference.forward, prepare=samples.of_forward),
         *(
-            OpSpec(op, reference=reference.forward_with_host_reserved, prepare=samples.of_forward)
+            spec(op, reference=reference.forward_with_host_reserved, prepare=samples.of_forward)
             for op in _FORWARD[1:]
         ),
         *(
-            OpSpec(
+            spec(
                 op, reference=reference.backprop, prepare=samples.of_backprop, differentiable=False
             )
             for op in _BACKPROP
         ),
-        OpSpec(
+        spec(
             params.CudnnRNNParamsSize,
             reference=reference.params_size,
             prepare=samples.of_sizes,
             differentiable=False,
         ),
         *(
-            OpSpec(op, reference=reference.params_to_canonical, prepare=samples.of_packed)
+            spec(op, reference=reference.params_to_canonical, prepare=samples.of_packed)
             for op in _TO_CANONICAL
         ),
         *(
-            OpSpec(op, reference=reference.canonical_to_params, prepare=samples.of_lists)
+            spec(op, reference=reference.canonical_to_params, prepare=samples.of_lists)
             for op in _TO_PARAMS
         ),
     ]
