@@ -69,12 +69,22 @@ def _selected_kernels(registry: Registry, options: Options) -> list[Kernel]:
         if kernels and all(kernel.name != name for kernel in kernels):
             raise _unknown("kernel", name, [kernel.name for kernel in kernels])
     if options.kernels:
-        return [kernel for kernel in kernels if kernel.name in options.kernels]
-    return [
-        kernel
-        for kernel in kernels
-        if not kernel.only_when_named or registry.owner(kernel).name in options.plugins
-    ]
+        kernels = [kernel for kernel in kernels if kernel.name in options.kernels]
+    else:
+        kernels = [
+            kernel
+            for kernel in kernels
+            if not kernel.only_when_named or registry.owner(kernel).name in options.plugins
+        ]
+    return [kernel for kernel in kernels if _is_accepted(registry, kernel)]
+
+
+def _is_accepted(registry: Registry, kernel: Kernel) -> bool:
+    """The registry checks some kernels against their op only once that op is looked up."""
+    try:
+        return kernel in registry.kernels(kernel.op_name)
+    except UnknownOpError:
+        return False
 
 
 def _native_kernels_of_named_specs(registry: Registry, plugins: Sequence[str]) -> list[Kernel]:
@@ -92,6 +102,9 @@ def _is_of_plugins(registry: Registry, kernel: Kernel, options: Options) -> bool
     if not options.plugins or registry.owner(kernel).name in options.plugins:
         return True
     op = kernel.op_name
+    if kernel.only_when_named and kernel.name in options.kernels:  # A plugin's ops on a runtime.
+        named = registry.named_specs().get(op)
+        return (named[0] if named else registry.owner(op)).name in options.plugins
     if _plugin_of(registry, kernel) not in options.plugins:
         return False
     # A plugin that gives an op both a spec and a kernel asks for its own kernel to be judged.

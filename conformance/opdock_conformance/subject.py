@@ -14,14 +14,12 @@ from opdock.extend.testing import numbers
 from opdock_conformance.compare import EXACT, TOLERANCES
 from opdock_conformance.options import Options
 from opdock_conformance.sampling.cases import as_kernels_get_it
+from opdock_conformance.sampling.converted import ConvertedSampler
 from opdock_conformance.sampling.declared import DeclaredSampler
 from opdock_conformance.sampling.generated import GeneratedSampler
 from opdock_conformance.sampling.sampler import Sampler
 from opdock_conformance.variables import with_variables
 from opdock_conformance.variants import Variant, main_type_attr
-
-CONVERTED_KERNEL_EFFORT = 0.3
-"""The share of the cases for a kernel that runs only when named: it converts each call first."""
 
 
 @dataclass
@@ -55,7 +53,9 @@ class Subject:
 
     @functools.cached_property
     def sampler(self) -> Sampler:
-        return (GeneratedSampler if self.is_generated else DeclaredSampler)(self)
+        if not self.is_generated:
+            return DeclaredSampler(self)
+        return ConvertedSampler(self) if self.kernel.only_when_named else GeneratedSampler(self)
 
     @property
     def is_generated(self) -> bool:
@@ -105,11 +105,8 @@ class Subject:
         return self.is_first or (self.is_full and self.has_first_types)
 
     def scaled(self, count: int) -> int:
-        """A number of cases, adjusted to what the op's spec and the kernel can afford."""
-        effort = self.spec.effort
-        if self.kernel.only_when_named and self.is_generated:
-            effort *= CONVERTED_KERNEL_EFFORT
-        return math.ceil(count * effort)
+        """A number of cases, adjusted to what the op's spec can afford."""
+        return math.ceil(count * self.spec.effort)
 
     # Calls.
 

@@ -86,11 +86,16 @@ def of_generator(
     served = list(filter(is_served, every))
     if main is None:
         return [Variant(_fixed_dtype(schema))] if served else []
-    return [
+    found = [
         variant
         for dtype in choices[main]
         for variant in _covering(schema, main, [types for types in served if types[main] == dtype])
     ]
+    others = [attr for name, attr in _type_attrs(schema).items() if name != main]
+    # Each variant costs a runtime new conversions, so there the index types vary for one dtype.
+    if kernel.only_when_named and all(map(_is_for_indices, others)):
+        return [v for v in found if v.has_first_types or v.dtype == found[0].dtype]
+    return found
 
 
 def _covering(schema: Schema, main: str, served: list[dict[str, str]]) -> list[Variant]:

@@ -18,7 +18,9 @@ MIN_SURPRISE = 40.0
 
 
 def checks(subject: Subject) -> Iterator[Check]:
-    if isinstance(subject.spec.compare, Random):
+    random = subject.spec.compare
+    # Another runtime keeps a generator's state where the check cannot reset it.
+    if isinstance(random, Random) and not (random.stateful and subject.kernel.only_when_named):
         yield Check(
             "values.random",
             _seeds,

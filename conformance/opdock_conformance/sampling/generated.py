@@ -23,6 +23,11 @@ _SEED_STEP = 7919
 
 
 class GeneratedSampler(sampler.Sampler):
+    @property
+    def max_shrink_attempts(self) -> int:
+        """A generator's answers are shrunk one by one, which takes more steps."""
+        return 120
+
     def draw(self, recipe: Recipe) -> Case:
         if recipe.scenario is not None:
             return Case(recipe)
@@ -72,10 +77,7 @@ class GeneratedSampler(sampler.Sampler):
             yield from self._with_size(recipe, turn, 0)
 
     def values(self) -> list[Recipe]:
-        # Each example must come up, however many there are.
-        samples = self.subject.spec.samples
-        at_least = len(samples) if isinstance(samples, Sequence) else 1
-        return self._recipes("values", max(self._count(30, 8, 4), at_least))
+        return self._recipes("values", max(self._count(30, 8, 4), self._example_count))
 
     def edges(self) -> Iterator[Recipe]:
         kinds: list[Values] = ["extreme", "ties", "extreme", "large"]
@@ -124,6 +126,12 @@ class GeneratedSampler(sampler.Sampler):
         return self._recipes("steps", self._count(4, 1, 1), with_axes=True)
 
     # Recipes.
+
+    @property
+    def _example_count(self) -> int:
+        """Each of a spec's examples must come up, however many there are."""
+        samples = self.subject.spec.samples
+        return len(samples) if isinstance(samples, Sequence) else 0
 
     def _count(self, first_dtype: int, other_dtype: int, other_types: int) -> int:
         """A number of cases: most for the first dtype, and fewest where another type varies."""

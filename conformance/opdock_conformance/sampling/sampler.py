@@ -30,6 +30,11 @@ class Sampler(abc.ABC):
     def __init__(self, subject: "Subject") -> None:
         self.subject = subject
 
+    @property
+    def max_shrink_attempts(self) -> int:
+        """A count and not a time, so that one seed always gives one result."""
+        return 30
+
     def rng(self, purpose: str) -> np.random.Generator:
         subject = self.subject
         text = "/".join([subject.schema.name, subject.dtype, purpose, *subject.types.values()])

@@ -8,11 +8,6 @@ from opdock_conformance.sampling.sampler import Sampler
 
 T = TypeVar("T")
 
-MAX_ATTEMPTS = 30
-"""A count and not a time, so that one seed always gives one result."""
-MAX_GENERATED_ATTEMPTS = 120
-"""A generator's answers are shrunk one by one, which takes more steps."""
-
 
 def shrink(
     sampler: Sampler, recipe: Recipe, found: T, attempt: Callable[[Recipe], tuple[Recipe, T] | None]
@@ -21,7 +16,7 @@ def shrink(
 
     `attempt` gives the recipe as it was drawn and its failure, or None if it passes or is invalid.
     """
-    limit = MAX_ATTEMPTS if recipe.choices is None else MAX_GENERATED_ATTEMPTS
+    limit = sampler.max_shrink_attempts
     tried = [recipe]
     candidates = sampler.smaller(recipe)
     while len(tried) <= limit and (candidate := next(candidates, None)):

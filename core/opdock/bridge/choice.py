@@ -31,7 +31,7 @@ _SET_BY_AN_ATTRIBUTE = 0
 
 def served_ops(registry: Registry) -> list[Any]:
     """The OpDefs of the ops that have a replacement kernel."""
-    names = sorted({kernel.op_name for kernel in registry.kernels()})
+    names = sorted({kernel.op_name for kernel in registry.kernels() if not kernel.only_when_named})
     definitions = (_tf_private.op_def(name) for name in names if replacements(registry, name))
     return [definition for definition in definitions if definition]
 

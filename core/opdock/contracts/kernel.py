@@ -78,6 +78,8 @@ class Kernel:
     An accelerator's priority does not count. It becomes the default for such a call only in place
     of a winner from its own plugin.
     """
+    for_op: Callable[[str], "Kernel"] | None = field(default=None, repr=False)
+    """Makes a kernel like this one for any other op, which `opdock conform --model` may meet."""
 
     def __post_init__(self) -> None:
         if self.defects is None or callable(self.defects):

@@ -145,7 +145,8 @@ class Registry:
     def owner(self, item: str | Kernel) -> Plugin:
         """The plugin that declared an op or registered a kernel."""
         if isinstance(item, Kernel):
-            return self._kernels_of(item.op_name)[item]
+            registered = self._registered().get(item.op_name, {})
+            return registered.get(item) or self._kernels_of(item.op_name)[item]
         owners = self._declarations().get(self.declaration(item).op.schema.name)
         return owners[0][0] if owners else TENSORFLOW
 
@@ -243,7 +244,11 @@ class Registry:
 
     def _kernels_of(self, op: str) -> dict[Kernel, Plugin]:
         def table() -> dict[Kernel, Plugin]:
-            kernels = dict(self._registered().get(op, {}))
+            kernels = {
+                kernel: plugin
+                for kernel, plugin in self._registered().get(op, {}).items()
+                if not self._is_checked_late(kernel) or self._accepts(kernel, plugin)
+            }
             if self.owner(op) is TENSORFLOW:
                 kernels[stock.native_kernel(op, self.backends())] = TENSORFLOW
             return kernels
@@ -253,19 +258,32 @@ class Registry:
     def _registered(self) -> dict[str, dict[Kernel, Plugin]]:
         def index() -> dict[str, dict[Kernel, Plugin]]:
             tables: dict[str, dict[Kernel, Plugin]] = {}
-            backends = [backend.name for backend in self.backends()]
             for plugin, kernel in self.collect("opdock_kernels", Kernel):
-                try:
-                    _check_kernel(kernel, self.declaration(kernel.op_name).op, backends)
-                except (OpdockError, AttributeError) as error:
-                    plugin.report(f"kernel {kernel.name!r} is refused: {error}")
-                else:
+                if self._is_checked_late(kernel) or self._accepts(kernel, plugin):
                     table = tables.setdefault(kernel.op_name, {})
                     _report_name_clashes(kernel, plugin, table)
                     table[kernel] = plugin
             return tables
 
         return self._once("kernels", index)
+
+    def _is_checked_late(self, kernel: Kernel) -> bool:
+        """Whether the kernel is checked only once its op is looked up.
+
+        A runtime registers hundreds of kernels, and building all of their schemas takes seconds.
+        """
+        is_by_name = isinstance(kernel.op, str)
+        return kernel.only_when_named and is_by_name and kernel.op not in self._declarations()
+
+    def _accepts(self, kernel: Kernel, plugin: Plugin) -> bool:
+        """Whether the kernel fits its op. If not, its plugin is reported as broken."""
+        backends = [backend.name for backend in self.backends()]
+        try:
+            _check_kernel(kernel, self.declaration(kernel.op_name).op, backends)
+        except (OpdockError, AttributeError) as error:
+            plugin.report(f"kernel {kernel.name!r} is refused: {error}")
+            return False
+        return True
 
 
 def _check_kernel(kernel: Kernel, op: type[Op], backends: list[str]) -> None:

@@ -1,0 +1,71 @@
+"""Runs one call on a runtime that converts graphs."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from opdock import Array
+from opdock_runtimes.calls import Call, split
+from opdock_runtimes.refusals import is_refusal, unsupported
+from opdock_runtimes.runtime import Converted, OpGraph
+
+MAX_CACHED = 32
+"""How many conversions are kept, refused ones among them."""
+
+_Convert = Callable[[OpGraph], Converted]
+
+
+def run(runtime: str, convert: _Convert, op: str, arguments: Mapping[str, Any]) -> Any:
+    """Return what the raw op would, as the runtime computes it."""
+    call, tensors = split(op, arguments)
+    if any(tensor.dtype == tf.resource for tensor in tensors):
+        raise unsupported(op, runtime, "a converted graph cannot share a variable with TensorFlow")
+    conversion = _convert(convert, call)
+    if isinstance(conversion, str):
+        raise unsupported(op, runtime, conversion)
+    converted, structure = conversion
+
+    try:
+        results = converted.run([_array(tensor) for tensor in tensors])
+    except Exception as error:
+        if is_refusal(str(error)):
+            raise unsupported(op, runtime, str(error)) from None
+        raise
+    # A constant that is wrong is returned, so that it is not hidden as unsupported.
+    if converted.is_constant and _equal(results, call.apply(tensors)):
+        raise unsupported(op, runtime, "the converter folds it to a constant, so it never runs")
+    return tf.nest.pack_sequence_as(structure, [tf.constant(result) for result in results])
+
+
+@functools.lru_cache(MAX_CACHED)
+def _convert(convert: _Convert, call: Call) -> tuple[Converted, Any] | str:
+    """Return the converted call with the structure of its outputs, or the reason for a refusal."""
+    with tf.Graph().as_default() as graph:
+        inputs = [
+            tf.compat.v1.placeholder(fed.dtype, fed.shape, f"input_{fed.index}") for fed in call.fed
+        ]
+        try:
+            structure = call.apply(inputs)
+        except (TypeError, ValueError) as error:  # opdock's ops may have more dtypes.
+            return f"TensorFlow cannot put it into a graph: {error}"
+        flat = tf.nest.flatten(structure)
+        outputs = [tf.identity(tensor, f"output_{index}") for index, tensor in enumerate(flat)]
+    try:
+        return convert(OpGraph(graph, inputs, outputs)), structure
+    except ImportError:  # A broken installation is no lack of the runtime.
+        raise
+    except Exception as error:
+        return str(error) or type(error).__name__
+
+
+def _array(tensor: tf.Tensor) -> Array:
+    # numpy's own type for bytes would drop their trailing zeros.
+    return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+
+
+def _equal(results: Sequence[Array], tensorflows: Any) -> bool:
+    pairs = zip(results, map(_array, tf.nest.flatten(tensorflows)), strict=True)
+    return all(np.array_equal(got, own, equal_nan=own.dtype.kind in "fc") for got, own in pairs)

@@ -1,0 +1,58 @@
+"""TFLite: TensorFlow's converter with builtin ops only, and LiteRT's interpreter."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opdock import Array
+from opdock_runtimes.runtime import Converted, OpGraph
+
+
+def convert(op: OpGraph) -> Converted:
+    from ai_edge_litert.interpreter import Interpreter
+
+    model = _flatbuffer(op)
+    interpreter = Interpreter(model_content=model)
+    interpreter.allocate_tensors()
+    inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        for details, array in zip(inputs, arrays, strict=True):
+            interpreter.set_tensor(details["index"], array)
+        interpreter.invoke()
+        return [_output(interpreter, details["index"]) for details in outputs]
+
+    passes_an_input_on = {d["index"] for d in inputs} & {d["index"] for d in outputs}
+    return Converted(run, is_constant=not _has_operators(model) and not passes_an_input_on)
+
+
+def _flatbuffer(op: OpGraph) -> bytes:
+    import tensorflow as tf
+
+    converter = tf.compat.v1.lite.TFLiteConverter(op.graph.as_graph_def(), op.inputs, op.outputs)
+    # With SELECT_TF_OPS, TensorFlow's own kernel would answer for an op that TFLite lacks.
+    converter.target_spec.supported_ops = {tf.lite.OpsSet.TFLITE_BUILTINS}
+    try:
+        return bytes(converter.convert())
+    except Exception as error:
+        # The message is pages long, with source locations. Its first error says why.
+        first = re.search(r"error: (?:loc\(.*\): )?(.*)", str(error))
+        raise ValueError(first[1] if first else str(error)) from None
+
+
+def _has_operators(model: bytes) -> bool:
+    from ai_edge_litert.schema_py_generated import Model
+
+    return bool(Model.GetRootAs(model).Subgraphs(0).OperatorsLength())
+
+
+def _output(interpreter: Any, index: int) -> Array:
+    # The interpreter refuses to read a tensor with no elements. Shapes may change in a run.
+    details = next(d for d in interpreter.get_output_details() if d["index"] == index)
+    if 0 in details["shape"]:
+        return np.empty(details["shape"], details["dtype"])
+    return np.asarray(
+        interpreter.get_tensor(index), object if details["dtype"] == np.bytes_ else None
+    )

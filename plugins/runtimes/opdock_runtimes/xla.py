@@ -1,0 +1,89 @@
+"""XLA: the op alone in a compiled function, and its gradient in another."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from opdock_runtimes.calls import Call, split
+from opdock_runtimes.refusals import is_refusal, unsupported
+
+MAX_CACHED = 32
+"""How many compiled calls are kept, refused ones among them."""
+
+
+def run(op: str, arguments: Mapping[str, Any]) -> Any:
+    """Return what the raw op would, as XLA computes it."""
+    call, tensors = split(op, arguments)
+    compiled = _compiled(call)
+    # A custom gradient cannot reach a variable through its handle.
+    if any(tensor.dtype == tf.resource for tensor in tensors) or not tensors:
+        return compiled.forward(tensors)
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def with_gradient(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
+        return compiled.forward(inputs), lambda *upstream: compiled.backward(inputs, upstream)
+
+    return with_gradient(*tensors)
+
+
+class _Compiled:
+    """The two passes of a call. Each is compiled when it first runs.
+
+    The backward pass is a function of its own, so that XLA's refusal of it is seen here, and so
+    that the forward pass is compiled only once, whether or not a tape is recording.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.forward = self._under_xla(lambda inputs: self._outputs(inputs))
+        self.backward = self._under_xla(lambda *arguments: self._gradients(*arguments))
+
+    def _outputs(self, inputs: Sequence[tf.Tensor]) -> Any:
+        try:
+            outputs = self._call.apply(inputs)
+        except TypeError as error:  # opdock's ops may have more dtypes.
+            message = f"TensorFlow cannot put it into a graph: {error}"
+            raise unsupported(self._call.op, "xla", message) from None
+        return () if isinstance(outputs, tf.Operation) else outputs
+
+    def _gradients(self, inputs: Sequence[tf.Tensor], upstream: Sequence[Any]) -> list[Any]:
+        with tf.GradientTape() as tape:
+            tape.watch([tensor for tensor in inputs if _is_inexact(tensor)])
+            outputs = tf.nest.flatten(self._outputs(inputs))
+        pairs = [pair for pair in zip(outputs, upstream, strict=True) if _is_inexact(pair[0])]
+        targets, incoming = [list(column) for column in zip(*pairs, strict=True)]
+        sources = [tensor if _is_inexact(tensor) else None for tensor in inputs]
+        gradients = iter(tape.gradient(targets, [s for s in sources if s is not None], incoming))
+        found = [None if source is None else next(gradients) for source in sources]
+        return [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in found]
+
+    def _under_xla(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        function = tf.function(body, jit_compile=True, autograph=False)
+
+        def call(*arguments: Any) -> Any:
+            try:
+                return function(*arguments)
+            except tf.errors.OpError as error:
+                if isinstance(error, tf.errors.UnimplementedError) or is_refusal(error.message):
+                    raise unsupported(self._call.op, "xla", _cause(error.message)) from None
+                raise
+
+        return call
+
+
+_compiled = functools.lru_cache(MAX_CACHED)(_Compiled)
+
+
+def _is_inexact(tensor: tf.Tensor) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
+def _cause(message: str) -> str:
+    """Return XLA's message without Python's stack and the names that TensorFlow makes up."""
+    if missing := re.search(r"No registered '\w+' OpKernel for \w+ devices", message):
+        return missing[0]
+    message = re.sub(r"(?s)Graph execution error:.*\n\n(?=\S)", "", message)
+    return re.sub(r"__inference_\S*", "the function", message.strip().partition("\n")[0])
