@@ -11,7 +11,8 @@ import pytest
 import tensorflow as tf
 
 import opdock
-from opdock.recurrent import _groups, _launch, _unrolling, in_float32, scan, scan_backward
+from opdock.authoring.converters import for_converters
+from opdock.recurrent import _groups, _launch, in_float32, scan, scan_backward
 
 BATCH, FEATURES, UNITS = 3, 4, 2
 LENGTHS = (5, 0, 3)
@@ -274,7 +275,7 @@ def test_without_xla_the_graph_is_plain_and_trains():
 def test_plain_values_and_gradients(mode, lengths, reverse):
     options = {"lengths": lengths, "reverse": reverse}
     function = with_gradients(scanned, **options)
-    with opdock.without_xla(), _unrolling.unrolling(5 if mode == "unrolled" else 4):
+    with opdock.without_xla(), for_converters() if mode == "unrolled" else nullcontext():
         if mode != "eager":
             function = tf.function(function, autograph=False).get_concrete_function(*inputs())
             assert ("While" in str(function.graph.as_graph_def())) == (mode == "loop")

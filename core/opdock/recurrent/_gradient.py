@@ -30,13 +30,12 @@ def scan_with_gradient(
     """Run the scan from its first step to its last, and give the results their gradient."""
 
     def run(inputs: Inputs, extent: Extent) -> Scanned:
-        @tf.custom_gradient
-        def differentiable(*tensors: tf.Tensor) -> tuple[Tensors, Callable[..., object]]:
+        def with_gradient(*tensors: tf.Tensor) -> tuple[Tensors, Callable[..., object]]:
             watched = tf.nest.pack_sequence_as(inputs, tensors)
             batch = _Batch(cell, watched, extent, outputs, training)
             return batch.results(), _freed_with_the_graph(batch.gradients)
 
-        results = tuple(differentiable(*_flat(inputs)))
+        results = tuple(tf.custom_gradient(with_gradient)(*_flat(inputs)))
         return Scanned(results[:outputs], results[outputs:])
 
     # Loading a SavedModel rebuilds the bodies of cond and while, but not the functions they call.

@@ -9,24 +9,36 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from opdock.authoring.converters import is_for_converters
 from opdock.recurrent._cell import Cell, Tensors
 from opdock.recurrent._lengths import checked_lengths, common_length, nan_in_bad_rows
+from opdock.recurrent._stacks import Stacks, V1Stacks
 from opdock.recurrent._tensors import Inputs, Scanned, size, transpose_steps
-from opdock.recurrent._unrolling import most_unrolled_steps
+
+MOST_UNROLLED_STEPS = 64
+"""For converters, a sequence that is known to be at most this long gets no loop.
+
+Core ML's converter finds no loop's functions in a GraphDef, and TFLite copies its lists each step.
+"""
 
 _Step: TypeAlias = Callable[[int | tf.Tensor, tf.Tensor, Tensors], tuple[Tensors, Tensors]]
 """From the time, that step's input and the state, to the next state and the step's results."""
 
 
 def scan_plainly(
-    cell: Cell, inputs: Inputs, lengths: tf.Tensor | None, reverse: bool, outputs: int
+    cell: Cell,
+    inputs: Inputs,
+    lengths: tf.Tensor | None,
+    reverse: bool,
+    outputs: int,
+    unroll: bool = False,
 ) -> Scanned:
     """Do what `scan` does, with no XLA and no gradient written in Python."""
     x, filler = inputs.x, None
     if x.shape[0] == 0:  # One step that no row takes gives the results their widths and gradient.
         padded = inputs._replace(x=tf.pad(x, [[0, 1], [0, 0], [0, 0]]))
         none = 0 if lengths is None else -tf.abs(lengths)  # Any length but 0 stays bad.
-        values, final = scan_plainly(cell, padded, none, reverse, outputs)
+        values, final = scan_plainly(cell, padded, none, reverse, outputs, unroll)
         return Scanned(tuple(value[:0] for value in values), final)
     if lengths is not None and _are_all_full(x, tf.convert_to_tensor(lengths)):
         lengths = None
@@ -45,8 +57,8 @@ def scan_plainly(
     columns = transpose_steps(mask(in_running_order(x)))
     step = _step(cell, inputs.weights, lengths, outputs)
     initial = tuple(map(tf.transpose, inputs.state))
-    steps = x.shape[0]
-    if steps and (tf.executing_eagerly() or steps <= most_unrolled_steps()):
+    is_short = x.shape[0] is not None and x.shape[0] <= MOST_UNROLLED_STEPS
+    if unroll or tf.executing_eagerly() or (is_short and is_for_converters()):
         final, stacks = _unrolled(step, columns, initial)
     else:
         final, stacks = _looped(step, columns, initial)
@@ -94,42 +106,25 @@ def _unrolled(step: _Step, x: tf.Tensor, state: Tensors) -> tuple[Tensors, Tenso
 
 
 def _looped(step: _Step, x: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-    steps, x_shape = size(x, 0), tf.convert_to_tensor([size(x, 1), size(x, 2)], tf.int32)
-    # The gradient of `x[time]` would be as large as the sequence, at every step.
-    inputs = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=x_shape)
+    steps = size(x, 0)
+    stacks = Stacks(x) if tf.compat.v1.control_flow_v2_enabled() else V1Stacks(x)
     shapes = _result_shapes(step, x, state)
-    lists = tuple(
-        tf.raw_ops.TensorListReserve(element_shape=shape, num_elements=steps, element_dtype=x.dtype)
-        for shape in shapes
-    )
 
     def body(time: tf.Tensor, old: Tensors, lists: Tensors) -> tuple[tf.Tensor, Tensors, Tensors]:
-        x_now = tf.raw_ops.TensorListGetItem(
-            input_handle=inputs, index=time, element_shape=x_shape, element_dtype=x.dtype
-        )
-        x_now.set_shape(x.shape[1:])
-        new, results = step(time, x_now, old)
+        new, results = step(time, stacks.read_input(time), old)
         for now, before in zip(new, old, strict=True):
             now.set_shape(before.shape)
-        written = tuple(
-            tf.raw_ops.TensorListSetItem(input_handle=handle, index=time, item=result)
-            for handle, result in zip(lists, results, strict=True)
-        )
-        return time + 1, new, written
+        pairs = zip(lists, results, strict=True)
+        return time + 1, new, tuple(stacks.write(handle, time, result) for handle, result in pairs)
 
     _, state, lists = tf.while_loop(
-        lambda time, *_: time < steps, body, (0, state, lists), maximum_iterations=steps
+        lambda time, *_: time < steps,
+        body,
+        (0, state, tuple(map(stacks.reserve, shapes))),
+        # XLA needs the limit for a gradient, and Core ML's converter fails on a loop that has one.
+        maximum_iterations=None if is_for_converters() else steps,
     )
-    stacks = tuple(
-        tf.raw_ops.TensorListStack(
-            input_handle=handle,
-            element_shape=shape,
-            element_dtype=x.dtype,
-            num_elements=-1 if x.shape[0] is None else x.shape[0],
-        )
-        for handle, shape in zip(lists, shapes, strict=True)
-    )
-    return state, stacks
+    return state, tuple(map(stacks.stack, lists, shapes))
 
 
 def _result_shapes(step: _Step, x: tf.Tensor, state: Tensors) -> list[tf.Tensor]:

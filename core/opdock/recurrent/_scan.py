@@ -11,7 +11,6 @@ from opdock.recurrent._cell import Cell
 from opdock.recurrent._lengths import Extent, extent_of, nan_in_bad_rows
 from opdock.recurrent._plain import scan_plainly
 from opdock.recurrent._tensors import Gradients, Inputs, Scanned, of_rank, size, transpose_steps
-from opdock.recurrent._unrolling import unrolling
 from opdock.runtime import _tf_private
 
 
@@ -47,8 +46,7 @@ def scan(
                 "opdock.recurrent has forward-mode gradients only where the number of steps is "
                 "known: make the call eagerly, or give x a static length"
             )
-        with unrolling(inputs.x.shape[0] or 1):
-            return scan_plainly(cell, inputs, lengths, reverse, outputs)
+        return scan_plainly(cell, inputs, lengths, reverse, outputs, unroll=True)
     if not xla_allowed():
         return scan_plainly(cell, inputs, lengths, reverse, outputs)
 
