@@ -52,7 +52,10 @@ def run_graph_on_each(path, fetches, many_feeds):
 
 def differentiate_graph(path, y, x, feeds):
     with tf.Graph().as_default() as graph:
-        tf.import_graph_def(read_graph(path), name="")
+        if path.suffix == ".meta":
+            v1.train.import_meta_graph(str(path))
+        else:
+            tf.import_graph_def(read_graph(path), name="")
         gradient = tf.gradients(graph.get_tensor_by_name(y), graph.get_tensor_by_name(x))[0]
         with v1.Session() as session:
             return session.run(gradient, feeds)

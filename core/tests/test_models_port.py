@@ -1,6 +1,5 @@
 """Ported models, run by a process that cannot import opdock."""
 
-import runpy
 from pathlib import Path
 from typing import Annotated
 
@@ -18,12 +17,6 @@ v1 = tf.compat.v1
 RNG = np.random.default_rng(7)
 X = RNG.normal(size=(4, 2, 3)).astype("float32")
 PARAMS = RNG.normal(scale=0.5, size=14).astype("float32")
-
-
-@pytest.fixture(scope="module")
-def stock():
-    with runpy.run_path(str(Path(__file__).with_name("models_stock_program.py")))["Stock"]() as run:
-        yield run
 
 
 def cudnn(x, params, op=tf.raw_ops.CudnnRNN, name="rnn", **more):
@@ -148,6 +141,52 @@ def test_an_update_in_a_v1_loop_runs_once_a_turn(tmp_path, stock):
     assert "ResourceApplyMomentum" not in {node.op for node in every_node(tmp_path / "new.meta")}
     _, after = stock("run_meta_graph", tmp_path / "new.meta", [("init",), ("run", "after:0")])
     close(after, [1 - 1.5 - 1.75 - 1.875])
+
+
+@pytest.mark.usefixtures("v1_control_flow")
+def test_a_node_in_a_v1_loop_and_branch_is_differentiated_after_import(tmp_path, stock):
+    with tf.Graph().as_default():
+        params, taken = tf.constant(PARAMS, name="p"), v1.placeholder("bool", [], "taken")
+        tf.identity(branch_and_loop(tf.constant(X), params, taken), "total")
+        tf.identity(params * 2, "other")
+        v1.train.export_meta_graph(str(tmp_path / "old.meta"))
+    v1.enable_control_flow_v2()
+    opdock.port(tmp_path / "old.meta", tmp_path / "new.meta", outputs=["total"])
+    assert v1.control_flow_v2_enabled()
+    for taken in (False, True):
+        got = stock(
+            "differentiate_graph", tmp_path / "new.meta", "total:0", "p:0", {"taken:0": taken}
+        )
+        close(got, 3 * taken * expected()[1])
+
+
+@pytest.mark.parametrize("everything", [False, True])
+def test_a_nodes_inputs_can_be_fed_past_a_pipeline(tmp_path, stock, everything):
+    with tf.Graph().as_default() as graph:
+        batch = v1.data.make_initializable_iterator(tf.data.Dataset.from_tensors(X)).get_next()
+        x = tf.identity(v1.placeholder_with_default(batch, [None, None, 3]), "x")
+        h = tf.zeros([1, tf.shape(x)[1], 2], name="h")
+        lengths = tf.constant([1, 1], name="lengths")
+        inputs = {
+            "input": x,
+            "input_h": h,
+            "input_c": h,
+            "params": PARAMS,
+            "sequence_lengths": lengths,
+        }
+        tf.raw_ops.CudnnRNNV3(**inputs, rnn_mode="rnn_tanh", name="rnn")
+    target, _ = port_graph(graph, tmp_path, all=everything)
+    feeds = {"x:0": X, "h:0": np.zeros([1, 2, 2]), "lengths:0": [4, 4]}
+    close(stock("run_graph", target, "rnn:0", feeds), expected()[0])
+
+
+def test_a_model_that_the_release_ported_still_runs_and_needs_no_change(tmp_path, stock):
+    stored = Path(__file__).with_name("stored") / "ported-1.pb"
+    assert not opdock.inspect(stored).blocked
+    assert not opdock.port(stored, tmp_path / "new.pb", all=True).changes
+    close(
+        stock("run_graph", tmp_path / "new.pb", "rnn:0", {"x:0": X, "p:0": PARAMS}), expected()[0]
+    )
 
 
 def test_an_unused_export_node_no_longer_stops_the_graph(tmp_path, stock):
@@ -313,7 +352,7 @@ class Scaled(Op):
     call = Call(Inputs, Outputs)
 
 
-def port_scaled(folder, *kernels):
+def port_scaled(folder, *kernels, **traits):
     class Acme:
         @opdock.hookimpl
         def opdock_ops(self):
@@ -321,7 +360,10 @@ def port_scaled(folder, *kernels):
 
         @opdock.hookimpl
         def opdock_kernels(self):
-            return [Kernel(Scaled, fn, name=f"k{i}", priority=-i) for i, fn in enumerate(kernels)]
+            return [
+                Kernel(Scaled, fn, name=f"k{i}", priority=-i, **traits)
+                for i, fn in enumerate(kernels)
+            ]
 
     with tf.Graph().as_default() as graph:
         tf.negative(tf.constant([1.0, 2.0]), "y")
@@ -359,6 +401,28 @@ def test_a_node_without_a_kernel_that_a_file_can_hold_is_refused(tmp_path, kerne
     with pytest.raises(opdock.UnportableError, match=rf"y \(Scaled\): .*{reason}"):
         port_scaled(tmp_path, *kernels)
     assert [path.name for path in tmp_path.iterdir()] == ["old.pb"]
+
+
+@pytest.mark.parametrize(
+    "trait",
+    [{"stock_ops": False}, {"calls_python": True}, {"eager_only": True}, {"only_when_named": True}],
+    ids=str,
+)
+def test_a_kernel_that_needs_opdock_is_not_written_and_registers_no_op(tmp_path, trait):
+    with pytest.raises(opdock.UnportableError, match=r"y \(Scaled\)"):
+        port_scaled(tmp_path, lambda x, factor: factor * x, **trait)
+
+    class Acme:
+        @opdock.hookimpl
+        def opdock_kernels(self):
+            return [Kernel("Neg", lambda x: 0 - x, name="acme", priority=500, **trait)]
+
+    with tf.Graph().as_default() as graph:
+        tf.negative(1.0)
+    registry = opdock.Registry([Acme()])
+    target, report = port_graph(graph, tmp_path, all=True, registry=registry)
+    assert not report.changes and not report.warnings
+    assert not opdock.inspect(target, registry=registry).nodes
 
 
 def test_tpu_embedding_state_is_refused_by_name(tmp_path):

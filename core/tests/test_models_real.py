@@ -1,20 +1,11 @@
 """Models that other people made, ported and then run without opdock."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import opdock
 from opdock.models import files, graphs
-
-
-@pytest.fixture(scope="module")
-def stock(models):
-    with runpy.run_path(str(Path(__file__).with_name("models_stock_program.py")))["Stock"]() as run:
-        yield run
 
 
 def recordings(folder):
@@ -45,6 +36,7 @@ def test_calamari_initialises_trains_saves_and_restores(models, tmp_path, stock)
     kinds = {blocker.kind for blocker in opdock.inspect(source).blockers}
     assert kinds == {"stale_collection", "no_kernel", "absent_device"}
     opdock.port(source, target)
+    assert target.stat().st_size < 2_000_000
 
     nodes = {node.name: node for node in files.read(target).proto.graph_def.node}
     (loss,) = (node for node in nodes.values() if node.op == "CTCLoss")

@@ -18,6 +18,7 @@ from opdock.registry.registry import default_registry
 # Of these a model has dozens that differ in nothing but the name. The JSON has each.
 _COUNTED = {"absent_device", "unpinned", "uncalled"}
 _MOST_NAMED = 3
+_ADVICE = "can_be_cut"
 
 
 @click.command()
@@ -27,11 +28,13 @@ _MOST_NAMED = 3
 def inspect(model: Path, as_json: bool, **options: Any) -> None:
     """Say what keeps a model from running here. Exit 1 if it is blocked.
 
-    MODEL is a SavedModel's folder, a .meta file or checkpoint prefix, a GraphDef in binary or
-    text, or a kind of file that a plugin reads, such as Keras' .h5.
+    MODEL is a SavedModel's folder, a checkpoint (its folder, prefix or .meta file), a GraphDef
+    in binary or text, or a kind of file that a plugin reads, such as Keras' .h5.
     """
     report = api.inspect(model, **options)
-    if report.blocked:
+    if advice := _advice(report):
+        verdict = f"It is blocked, but {advice}"
+    elif report.blocked:
         command = f"opdock port {shlex.quote(str(model))} DST"
         verdict = f"It is blocked. `{command}` rewrites it, or says what it cannot."
     else:
@@ -46,7 +49,7 @@ def inspect(model: Path, as_json: bool, **options: Any) -> None:
     "--all",
     "everything",
     is_flag=True,
-    help="Also replace uncalled GPU twins and ops with a native kernel, for XLA and converters.",
+    help="Also replace nodes that block nothing here, for XLA and converters.",
 )
 @click.option("--overwrite", "--force", is_flag=True, help="Replace DST if it exists.")
 @model_options
@@ -65,14 +68,20 @@ def port(
     except UnportableError as error:
         report, verdict = error.report, "Nothing was written."
         report.changes.clear()
+        if advice := _advice(report):
+            verdict = f"Nothing was written, but {advice}"
     _finish(report, "Refused", verdict, as_json)
+
+
+def _advice(report: ModelReport) -> Finding | None:
+    return next((warning for warning in report.warnings if warning.kind == _ADVICE), None)
 
 
 def _finish(report: ModelReport, blockers_title: str, verdict: str, as_json: bool) -> None:
     sections = {
         "Nodes of registered ops": [node for node in report.nodes if node.kind != "blocked"],
         "Changes": report.changes,
-        "Warnings": report.warnings,
+        "Warnings": [warning for warning in report.warnings if warning.kind != _ADVICE],
         blockers_title: report.blockers,
     }
     if as_json:

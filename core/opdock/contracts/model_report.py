@@ -67,6 +67,6 @@ class UnportableError(OpdockError):
         self.report = report
 
     def __str__(self) -> str:
-        return "\n  ".join(
-            [f"{self.report.model} cannot be ported:", *map(str, self.report.blockers)]
-        )
+        advice = [warning for warning in self.report.warnings if warning.kind == "can_be_cut"]
+        lines = map(str, [*self.report.blockers, *advice])
+        return "\n  ".join([f"{self.report.model} cannot be ported:", *lines])

@@ -11,8 +11,6 @@ from opdock.models.destination import checked_destination, staged
 from opdock.models.options import Options
 from opdock.registry.registry import Registry, default_registry
 
-_GRAPH_OPTIONS = ()
-
 
 def inspect(
     model: str | PathLike[str],
@@ -32,11 +30,15 @@ def inspect(
     options = Options.checked(outputs, inputs, tags, weights, custom_objects)
     if other := _format_of(path, registry):
         return other.inspect(path, **options.given(other.options, path, other.name))
-    from opdock.models import diagnosis, files  # Deferred: these imports load TensorFlow.
+    # Deferred: these imports load TensorFlow.
+    from opdock.models import advice, diagnosis, files, machine, selecting
 
-    loaded = files.read(path)
-    options.given(_GRAPH_OPTIONS, path, loaded.kind)
-    return diagnosis.diagnose(loaded, registry)
+    loaded, here = files.read(path), machine.Machine(registry)
+    selecting.select(loaded, options, registry)
+    report = diagnosis.diagnose(loaded, here)
+    if report.blocked:
+        report.warnings += advice.cutting_advice(loaded, options, here)
+    return report
 
 
 def port(
@@ -81,9 +83,8 @@ def port(
     from opdock.models import files, porting  # Deferred: these imports load TensorFlow.
 
     model = files.read(source)
-    options.given(_GRAPH_OPTIONS, source, model.kind)
     target = checked_destination(dst, model.parts, overwrite, model.path.is_file())
-    report = _unblocked(porting.rewrite(model, registry, everything=all))
+    report = _unblocked(porting.rewrite(model, options, registry, everything=all))
     with staged(target) as draft:
         files.write(model, draft)
     return report

@@ -5,21 +5,20 @@ from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
+from packaging.version import InvalidVersion, Version
 
 from opdock.contracts.model_report import Finding, ModelReport
-from opdock.models.edges import attributes
+from opdock.errors import PlacementError
+from opdock.models.edges import attributes, imported
 from opdock.models.files import SAVED_MODEL, Model
-from opdock.models.graphs import Body, bodies, functions_of, producer
+from opdock.models.graphs import VARIABLE_COLLECTIONS, Body, bodies, functions_of, producer
 from opdock.models.machine import PYTHON_CALLS, Machine
-from opdock.registry.registry import Registry
-from opdock.runtime import _tf_private
-
-_KEYS = tf.compat.v1.GraphKeys
-_VARIABLE_COLLECTIONS = (_KEYS.GLOBAL_VARIABLES, _KEYS.LOCAL_VARIABLES, _KEYS.TRAINABLE_VARIABLES)
+from opdock.models.weights import check_weights
+from opdock.runtime import _tf_private, devices
 
 
-class Patient:
-    """One MetaGraph of a model, as this machine sees it."""
+class Inspection:
+    """One MetaGraph of a model, checked against this machine."""
 
     def __init__(self, model: Model, meta: Any, machine: Machine) -> None:
         self.meta, self.machine = meta, machine
@@ -32,19 +31,37 @@ class Patient:
         return ((body, node) for body in self.bodies for node in body.nodes)
 
     def op_blocker(self, body: Body, node: Any) -> Finding | None:
-        """Why the node's op stops the model, if it does."""
+        """Say why the node's op stops the model, if it does."""
         if node.op in self._functions:
             return None
-        if not self.machine.knows(node.op):
+        definition = self.machine.definition(node.op)
+        if definition is None:
             matters = body.is_called or self._loads_every_function
             message = f"TensorFlow {tf.__version__} does not know this op"
             return body.finding(node, "unknown_op", message) if matters else None
-        reason = body.is_called and self.machine.missing_kernel(node, body.is_compiled)
+        if not body.is_called:
+            return None
+        if 0 < definition.deprecation.version <= self.meta.graph_def.versions.producer:
+            message = f"the op was removed: {definition.deprecation.explanation}"
+            return body.finding(node, "no_kernel", message)
+        reason = self.machine.missing_kernel(node, body.is_compiled, body.is_tf2)
         return body.finding(node, "no_kernel", reason) if reason else None
 
-    def is_stranded(self, node: Any) -> bool:
-        """Whether it is pinned to a device that is absent."""
+    def is_portable(self, node: Any) -> bool:
+        """Whether a plugin has something that `port` may write in the node's place."""
+        return node.op in self.machine.portable_ops or bool(self.machine.rewrite_of(node))
+
+    def has_absent_device(self, node: Any) -> bool:
         return not self.machine.device_types(node.device)
+
+    def pin_blocker(self, body: Body, node: Any) -> Finding | None:
+        """Say why the device that the node is pinned to stops the model, if it does."""
+        if not body.is_called or not self.has_absent_device(node):
+            return None
+        # Soft placement finds another device, but only in the same job and task.
+        if body.is_tf2 and self.machine.device_types(_task_of(node.device)):
+            return None
+        return body.finding(node, "absent_device", f"pinned to {node.device}, which is absent")
 
     def stale_entries(self) -> Iterator[Finding]:
         names = self.bodies[0].by_name
@@ -54,12 +71,36 @@ class Patient:
                     message = f"the collection {key} names it, but the graph has no such node"
                     yield Finding("stale_collection", message, node=entry, graph=self.tags)
 
+    def version_blocker(self) -> Finding | None:
+        """Say so if `import_meta_graph` cannot parse the version that wrote the file."""
+        written_by = self.meta.meta_info_def.tensorflow_version
+        try:
+            Version(written_by or "0")
+        except InvalidVersion:
+            message = f"TensorFlow cannot parse {written_by!r}, the version that wrote the file"
+            return Finding("bad_version", message, graph=self.tags)
+        return None
+
+    def import_blocker(self) -> Finding | None:
+        """Import the graph as a user would, and say why that fails, if it does."""
+        if self.meta.HasField("object_graph_def"):  # Its loader changes the functions first.
+            return None
+        try:
+            imported(self.meta.graph_def)
+        except (ValueError, tf.errors.OpError) as error:
+            cause = " ".join(str(error).split())
+            message = f"TensorFlow cannot import the graph: {cause:.400}"
+            return Finding("import_error", message, graph=self.tags)
+        return None
+
     def warnings(self) -> Iterator[Finding]:
         running = [(body, node) for body, node in self.nodes() if body.is_called]
         ops = {node.op for _, node in running}
         registry = self.machine.registry
         for wrong in registry.wrong_gradients():
-            for body, node in running if wrong.backward in ops else ():
+            if wrong.backward not in ops:
+                continue
+            for body, node in running:
                 if node.op == wrong.op and wrong.when(attributes(node, registry)):
                     message = (
                         f"the graph trains it with {wrong.backward}, and {wrong.reason}. Porting "
@@ -72,21 +113,24 @@ class Patient:
                 yield body.finding(node, "python_call", message)
 
 
-def diagnose(model: Model, registry: Registry) -> ModelReport:
-    report, machine = ModelReport(model.path, model.kind), Machine(registry)
+def diagnose(model: Model, machine: Machine) -> ModelReport:
+    """Report the model's registered nodes, its blockers and its warnings."""
+    report = ModelReport(model.path, model.kind)
+    check_weights(model, report)
     for meta in model.meta_graphs:
-        patient = Patient(model, meta, machine)
-        report.blockers += patient.stale_entries()
-        for body, node in patient.nodes():
-            blocker = patient.op_blocker(body, node)
+        inspection = Inspection(model, meta, machine)
+        found = [inspection.version_blocker(), *inspection.stale_entries()]
+        for body, node in inspection.nodes():
+            blocker = inspection.op_blocker(body, node)
             if node.op in machine.registered_ops:
                 report.nodes.append(_status(body, node, blocker))
-            if blocker:
-                report.blockers.append(blocker)
-            if body.is_called and patient.is_stranded(node):
-                message = f"pinned to {node.device}, which is absent"
-                report.blockers.append(body.finding(node, "absent_device", message))
-        report.warnings += patient.warnings()
+            found += [blocker, inspection.pin_blocker(body, node)]
+        blockers = [blocker for blocker in found if blocker]
+        # The import would stop at an unknown op, which is reported already.
+        if all(blocker.kind != "unknown_op" for blocker in blockers):
+            blockers += filter(None, [inspection.import_blocker()])
+        report.blockers += blockers
+        report.warnings += inspection.warnings()
     return report
 
 
@@ -98,9 +142,19 @@ def _status(body: Body, node: Any, blocker: Finding | None) -> Finding:
     return body.finding(node, "uncalled", "nothing calls its function, so it blocks nothing")
 
 
+def _task_of(device: str) -> str:
+    try:
+        spec = devices.parse_device(device)
+    except PlacementError:
+        return device
+    return str(spec.replace(device_type=None, device_index=None).to_string())
+
+
 def _named_nodes(key: str, collection: Any) -> Iterator[str]:
     yield from collection.node_list.value
-    for serialized in collection.bytes_list.value if key in _VARIABLE_COLLECTIONS else ():
+    if key not in VARIABLE_COLLECTIONS:
+        return
+    for serialized in collection.bytes_list.value:
         try:
             variable = _tf_private.VariableDef.FromString(serialized)
         except DecodeError:

@@ -39,11 +39,29 @@ class Known(NamedTuple):
 
 
 def attributes(node: Any, registry: Registry) -> dict[str, Any]:
-    """Each attribute of the op's schema, with the default in place of a stripped one."""
-    return {
-        name: attr_value(node.attr[name]) if name in node.attr else attr.default
-        for name, attr in registry.op(node.op).schema.attributes.items()
-    }
+    """Return each attribute of the op's schema, with the default in place of a stripped one."""
+
+    def value(name: str, default: Any) -> Any:
+        found = attr_value(node.attr[name]) if name in node.attr else default
+        is_text = isinstance(found, bytes) and isinstance(default, str)
+        return found.decode(errors="replace") if is_text else found
+
+    declared = registry.op(node.op).schema.attributes
+    return {name: value(name, attr.default) for name, attr in declared.items()}
+
+
+def output_edges(node: Any, registry: Registry) -> list[Edge]:
+    args = registry.op(node.op).schema.output_args.values()
+    return list(edges(node.op, args, attributes(node, registry)))
+
+
+def imported(graph_def: Any) -> tf.Graph:
+    """Import a copy of the graph, since importing changes it."""
+    copy = tf.compat.v1.GraphDef()
+    copy.CopyFrom(graph_def)
+    with tf.Graph().as_default() as graph:
+        tf.graph_util.import_graph_def(copy, name="")
+    return graph
 
 
 def edges(op: str, args: Iterable[Arg], attrs: Mapping[str, Any]) -> Iterator[Edge]:
@@ -73,9 +91,14 @@ class Shapes:
     def _known(self, reference: str, edge: Edge) -> Known:
         if edge.dtype == "resource":
             return Known(edge.dtype)
+        shape = self.shape(reference)
+        size = self._constant(reference) if edge.arg.size and shape == () else None
+        return Known(edge.dtype, shape, size)
+
+    def shape(self, reference: str) -> tuple[int | None, ...] | None:
+        """Return the static shape of a node's input, or None if not even its rank is known."""
         shape = tf.TensorShape(self._shape(reference))
-        size = self._constant(reference) if edge.arg.size and shape.rank == 0 else None
-        return Known(edge.dtype, None if shape.rank is None else tuple(shape.as_list()), size)
+        return None if shape.rank is None else tuple(shape.as_list())
 
     def _shape(self, reference: str) -> Any:
         name, _, output = reference.partition(":")
@@ -93,8 +116,7 @@ class Shapes:
     def _labels(self, node: Any) -> list[str]:
         if node.op.startswith("_") or not op_def(node.op):
             return []
-        args = self._registry.op(node.op).schema.output_args.values()
-        return [edge.label for edge in edges(node.op, args, attributes(node, self._registry))]
+        return [edge.label for edge in output_edges(node, self._registry)]
 
     def _constant(self, reference: str) -> int | None:
         node = self._body.by_name.get(producer(reference))
@@ -114,11 +136,7 @@ class Shapes:
         """The main graph with TensorFlow's own inference: frozen graphs record no shapes."""
         if self._body.function:
             return None
-        copy = tf.compat.v1.GraphDef()  # Importing changes it.
-        copy.CopyFrom(self._graph_def)
-        with tf.Graph().as_default() as graph:
-            try:
-                tf.graph_util.import_graph_def(copy, name="")
-            except (ValueError, tf.errors.OpError):  # As with an op that only a plugin knows.
-                return None
-        return graph
+        try:
+            return imported(self._graph_def)
+        except (ValueError, tf.errors.OpError):  # As with an op that only a plugin knows.
+            return None

@@ -1,8 +1,7 @@
-"""Finds, reads and writes TensorFlow's three kinds of model file, binary or text."""
+"""Reads and writes TensorFlow's three kinds of model file, binary or text."""
 
 import glob
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +13,13 @@ from google.protobuf import message, text_format
 
 from opdock.contracts.model_report import ModelError
 from opdock.models.graphs import damage
+from opdock.models.locating import (
+    CHECKPOINT_SUFFIX,
+    EXPECTED,
+    SAVED_MODEL_FILES,
+    locate,
+    refuse_other_kinds,
+)
 from opdock.runtime import _tf_private
 
 MAX_BYTES = 2**31 - 1
@@ -26,10 +32,7 @@ _PROTOS = {
     META_GRAPH: tf.compat.v1.MetaGraphDef,
     GRAPH_DEF: tf.compat.v1.GraphDef,
 }
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _FINGERPRINT = "fingerprint.pb"
-_CHECKPOINT_SUFFIX = re.compile(r"\.(index|data-\d+-of-\d+)$")
-_EXPECTED = "a SavedModel, a MetaGraph or a GraphDef"
 
 
 @dataclass
@@ -52,22 +55,24 @@ class Model:
     @property
     def parts(self) -> list[Path]:
         """All that belongs to it on disk: a MetaGraph's checkpoint too."""
-        beside = self.file.parent.glob(f"{glob.escape(self.file.stem)}.*")
-        return [self.path, *(path for path in beside if _CHECKPOINT_SUFFIX.search(path.name))]
+        stem = self.file.stem
+        beside = self.file.parent.glob(f"{glob.escape(stem)}.*")
+        return [self.path, *(p for p in beside if CHECKPOINT_SUFFIX.sub("", p.name) == stem)]
 
 
 def read(path: Path) -> Model:
     try:
-        file = _locate(path)
+        file = locate(path)
+        refuse_other_kinds(file)
         if (size := file.stat().st_size) > MAX_BYTES:
             raise ModelError(f"{file} has {size} bytes, but a protobuf has at most {MAX_BYTES}")
         model = _parse(file, file.read_bytes())
     except OSError as error:
         raise ModelError(f"{path} could not be read: {error}") from error
-    if model.kind == SAVED_MODEL and file.name not in _SAVED_MODEL_FILES:
+    if model.kind == SAVED_MODEL and file.name not in SAVED_MODEL_FILES:
         raise ModelError(
             f"{file} is the graph of a SavedModel; put it in a folder, beside its variables, "
-            f"as {_SAVED_MODEL_FILES[model.is_text]}"
+            f"as {SAVED_MODEL_FILES[model.is_text]}"
         )
     for meta in model.meta_graphs:
         if fault := next(damage(meta), None):
@@ -81,7 +86,7 @@ def write(model: Model, target: Path) -> None:
         target.write_bytes(data)
         return
     _copy_folder(model.path, target)
-    for name in _SAVED_MODEL_FILES:  # TensorFlow would prefer a stale binary to the ported text.
+    for name in SAVED_MODEL_FILES:  # TensorFlow would prefer a stale binary to the ported text.
         (target / name).unlink(missing_ok=True)
     (target / model.file.name).write_bytes(data)
     if (target / _FINGERPRINT).exists():  # It holds a checksum of the graph.
@@ -90,34 +95,9 @@ def write(model: Model, target: Path) -> None:
             _tf_private.write_fingerprint(str(target))
 
 
-def _locate(path: Path) -> Path:
-    if path.is_dir():
-        for name in _SAVED_MODEL_FILES:
-            if (path / name).is_file():
-                return path / name
-        inside = sorted([*path.glob("*.meta"), *path.glob("*.pb"), *path.glob("*/saved_model.pb")])
-        hint = f"; did you mean {inside[-1]}?" if inside else ""
-        raise ModelError(f"{path} is a folder with no saved_model.pb, expected {_EXPECTED}{hint}")
-    prefix = _CHECKPOINT_SUFFIX.sub("", str(path))
-    if path.is_file() and prefix == str(path):
-        return path
-    if Path(f"{prefix}.meta").is_file():
-        return Path(f"{prefix}.meta")
-    if Path(f"{prefix}.index").is_file():
-        raise ModelError(
-            f"{prefix} is a checkpoint with no .meta file: it holds weights, but no graph. "
-            f"Give {_EXPECTED}"
-        )
-    if path.is_file():
-        return path
-    raise ModelError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
-
-
 def _parse(file: Path, data: bytes) -> Model:
     if not data.strip():
-        raise ModelError(f"{file} is empty, expected {_EXPECTED}")
-    if data.startswith(b"version https://git-lfs"):
-        raise ModelError(f"{file} is a Git LFS pointer; fetch the model with `git lfs pull`")
+        raise ModelError(f"{file} is empty, expected {EXPECTED}")
     for model, proto in _blanks(file, is_text=False):
         try:
             proto.ParseFromString(data)
@@ -129,7 +109,7 @@ def _parse(file: Path, data: bytes) -> Model:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ModelError(
-            f"{file} is truncated, or is not {_EXPECTED}, in binary or as UTF-8 text"
+            f"{file} is truncated, or is not {EXPECTED}, in binary or as UTF-8 text"
         ) from None
     return _parse_text(file, text)
 
@@ -142,14 +122,14 @@ def _parse_text(file: Path, text: str) -> Model:
         except text_format.ParseError as error:
             errors.append(error)
         except RecursionError:
-            raise ModelError(f"{file} is nested too deeply to be {_EXPECTED}") from None
+            raise ModelError(f"{file} is nested too deeply to be {EXPECTED}") from None
         else:
             if _holds_graphs(model):
                 return model
     # The kind that was read furthest is the one that was meant.
     furthest = max(errors, key=lambda e: (e.GetLine() or 0, e.GetColumn() or 0), default=None)
     cause = f"as text, line {str(furthest)!a:.200}" if len(errors) == len(_PROTOS) else "no nodes"
-    raise ModelError(f"{file} is truncated, or is not {_EXPECTED} ({cause})")
+    raise ModelError(f"{file} is truncated, or is not {EXPECTED} ({cause})")
 
 
 def _blanks(file: Path, is_text: bool) -> Iterator[tuple[Model, Any]]:

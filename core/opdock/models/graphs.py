@@ -1,15 +1,26 @@
-"""The shape of a MetaGraphDef: its main graph, its functions, and which of them ever run."""
+"""The structure of a MetaGraphDef: its main graph, its functions, and which of them ever run."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opdock.contracts.model_report import Finding
+from opdock.contracts.model_report import Finding, ModelError
+from opdock.errors import did_you_mean
 from opdock.runtime._tf_private import op_def
 
 MUST_COMPILE = "_XlaMustCompile"
 CUSTOM_GRADIENT = "_gradient_op_type"
+
+VARIABLE_COLLECTIONS = (
+    "variables",
+    "local_variables",
+    "trainable_variables",
+    "model_variables",
+    "moving_average_variables",
+    "metric_variables",
+    "global_step",
+)
 
 
 @dataclass(eq=False)
@@ -21,40 +32,78 @@ class Body:
     tags: str = ""
     is_called: bool = True
     is_compiled: bool = False
+    is_tf2: bool = False
+    """`tf.saved_model.load` runs it, and moves a node whose device is absent or has no kernel."""
 
     @functools.cached_property
     def by_name(self) -> dict[str, Any]:
         return {node.name: node for node in self.nodes}
 
+    @property
+    def function_name(self) -> str:
+        return str(self.function.signature.name) if self.function else ""
+
     def finding(self, node: Any, kind: str, message: str) -> Finding:
-        function = self.function.signature.name if self.function else ""
+        function = self.function_name
         return Finding(
             kind, message, node=node.name, op=node.op, function=function, graph=self.tags
         )
 
 
 def bodies(meta: Any, tags: str = "") -> list[Body]:
-    """The main graph, then every function."""
-    library = meta.graph_def.library
-    functions = functions_of(meta.graph_def)
-    gradients = {g.registered_op_type: g.gradient_func for g in library.registered_gradients}
-
-    def callees(nodes: Iterable[Any]) -> Iterator[str]:
-        for node in nodes:
-            yield from (reference.name for reference in function_references(node))
-            yield node.op  # An old-style call has its function's name as its op.
-            if CUSTOM_GRADIENT in node.attr:
-                yield gradients.get(node.attr[CUSTOM_GRADIENT].s.decode(errors="replace"), "")
-
-    calls = {name: set(callees(f.node_def)) & functions.keys() for name, f in functions.items()}
-    for pair in library.gradient:
-        calls.get(pair.function_name, set()).add(pair.gradient_func)
-    called = _reached([*callees(meta.graph_def.node), *_exported(meta)], calls)
+    """Return the main graph, then every function."""
+    graph_def = meta.graph_def
+    functions, calls = functions_of(graph_def), _calls(graph_def)
+    called = _reached(entry_points(meta), calls)
     compiled = _reached([name for name, f in functions.items() if _must_compile(f)], calls)
+    is_tf2 = meta.HasField("object_graph_def")
     return [
-        Body(meta.graph_def.node, tags=tags),
-        *(Body(f.node_def, f, tags, n in called, n in compiled) for n, f in functions.items()),
+        Body(graph_def.node, tags=tags),
+        *(
+            Body(f.node_def, f, tags, name in called, name in compiled, is_tf2)
+            for name, f in functions.items()
+        ),
     ]
+
+
+def entry_points(meta: Any) -> Iterator[str]:
+    """Yield the functions that the main graph calls, or that `tf.saved_model.load` hands out."""
+    yield from callees(meta.graph_def.node, meta.graph_def)
+    for saved in meta.object_graph_def.nodes:
+        yield from exported_by(saved)
+
+
+def exported_by(saved_object: Any) -> list[str]:
+    """Return the functions behind one object of a TensorFlow 2 model."""
+    if saved_object.HasField("bare_concrete_function"):
+        return [saved_object.bare_concrete_function.concrete_function_name]
+    return list(saved_object.function.concrete_functions)
+
+
+def callees(nodes: Iterable[Any], graph_def: Any) -> Iterator[str]:
+    """Yield the names of all that the nodes may call, among them their own ops."""
+    for node in nodes:
+        yield from (reference.name for reference in function_references(node))
+        yield node.op  # An old-style call has its function's name as its op.
+        if CUSTOM_GRADIENT in node.attr:
+            key = node.attr[CUSTOM_GRADIENT].s.decode(errors="replace")
+            gradients = graph_def.library.registered_gradients
+            yield from (each.gradient_func for each in gradients if each.registered_op_type == key)
+
+
+def called_functions(graph_def: Any, roots: Iterable[str]) -> set[str]:
+    """Return the functions among `roots`, and all that they call."""
+    return _reached(roots, _calls(graph_def))
+
+
+def callers(graph_def: Any, roots: Iterable[str]) -> set[str]:
+    """Return the functions among `roots`, and all that call them."""
+    calls = _calls(graph_def)
+    called_by: dict[str, set[str]] = {name: set() for name in calls}
+    for caller, names in calls.items():
+        for name in names & called_by.keys():
+            called_by[name].add(caller)
+    return _reached(roots, called_by)
 
 
 def functions_of(graph_def: Any) -> dict[str, Any]:
@@ -68,7 +117,7 @@ def every_node(graph_def: Any) -> Iterator[Any]:
 
 
 def function_references(node: Any) -> Iterator[Any]:
-    """The NameAttrLists among a node's attributes: what it calls, loops over or branches to."""
+    """Yield the NameAttrLists among a node's attributes: its callees, loop bodies, branches."""
     for _, value in sorted(node.attr.items()):
         kind = value.WhichOneof("value")
         if kind == "func" and value.func.name:
@@ -78,12 +127,85 @@ def function_references(node: Any) -> Iterator[Any]:
 
 
 def producer(reference: str) -> str:
-    """The node or argument that an input names."""
+    """Return the node or argument that an input names."""
     return reference.removeprefix("^").partition(":")[0]
 
 
+def tensor_name(reference: str) -> str:
+    """Return a data input of the main graph with its index, which the file may leave out."""
+    return reference if ":" in reference else f"{reference}:0"
+
+
+def tensors_of(info: Any) -> list[str]:
+    """Return the tensors behind one input or output of a signature."""
+    if info.HasField("coo_sparse"):
+        return [name for _, name in info.coo_sparse.ListFields()]
+    if info.HasField("composite_tensor"):
+        return [name for part in info.composite_tensor.components for name in tensors_of(part)]
+    return [info.name]
+
+
+def tensors_named(meta: Any, name: str, side: str) -> list[str]:
+    """Return the tensors that a user means: one by its name, or by its key in the signatures.
+
+    `side` is "inputs" or "outputs". A signature's own name stands for all of its outputs.
+    """
+    node, _, index = name.partition(":")
+    nodes = {each.name for each in meta.graph_def.node}
+    by_key: dict[str, list[str]] = {}
+    for signature_name, signature in sorted(meta.signature_def.items()):
+        for key, info in sorted(getattr(signature, side).items()):
+            by_key.setdefault(key, []).extend(tensors_of(info))
+            if side == "outputs":
+                by_key.setdefault(signature_name, []).extend(tensors_of(info))
+    # In a TensorFlow 2 model the main graph's names are TensorFlow's, and the keys the user's.
+    is_key = name in by_key and (node not in nodes or meta.HasField("object_graph_def"))
+    if is_key and nodes.issuperset(map(producer, by_key[name])):
+        return list(dict.fromkeys(map(tensor_name, by_key[name])))
+    if node in nodes and (index or "0").isdecimal():
+        return [f"{node}:{int(index or 0)}"]
+    hint = did_you_mean(node, [*by_key, *nodes])
+    keys = f" (the signatures have {', '.join(by_key)})" if by_key else ""
+    raise ModelError(f"the graph has no {side.removesuffix('s')} {name!r}{hint}{keys}")
+
+
+def upstream(names: Iterable[str], by_name: Mapping[str, Any]) -> set[str]:
+    """Return the named nodes, and all that they need."""
+    found, waiting = set(), list(names)
+    while waiting:
+        name = waiting.pop()
+        if name in by_name and name not in found:
+            found.add(name)
+            waiting += map(producer, by_name[name].input)
+    return found
+
+
+def in_order(nodes: Iterable[Any]) -> list[Any]:
+    """Return the nodes with each after its inputs, but for the edges that close a v1 loop."""
+    by_name = {node.name: node for node in nodes}
+    ordered, seen = [], set()
+    waiting = [(node, False) for node in reversed(by_name.values())]
+    while waiting:
+        node, has_its_inputs = waiting.pop()
+        if has_its_inputs:
+            ordered.append(node)
+        elif node.name not in seen:
+            seen.add(node.name)
+            waiting.append((node, True))
+            sources = (by_name[producer(name)] for name in node.input)
+            waiting += ((each, False) for each in sources if not each.op.endswith("NextIteration"))
+    return ordered
+
+
+def keep_only(messages: Any, is_kept: Callable[[Any], bool]) -> None:
+    """Delete from a protobuf's list the messages that fail the test."""
+    for index in reversed(range(len(messages))):
+        if not is_kept(messages[index]):
+            del messages[index]
+
+
 def split_inputs(node: Any) -> tuple[list[str], list[str]]:
-    """Its data inputs, and its control inputs."""
+    """Return a node's data inputs, and its control inputs."""
     controls = [reference for reference in node.input if reference.startswith("^")]
     return [reference for reference in node.input if not reference.startswith("^")], controls
 
@@ -99,7 +221,7 @@ def fill_defaults(node: Any) -> int:
 
 
 def damage(meta: Any) -> Iterator[str]:
-    """A file that is cut between two fields still parses, but names what it no longer holds."""
+    """Yield what the file names but does not hold. One cut between two fields still parses."""
     functions = functions_of(meta.graph_def)
     for body in [Body(meta.graph_def.node), *(Body(f.node_def, f) for f in functions.values())]:
         arguments = {arg.name for arg in body.function.signature.input_arg} if body.function else ()
@@ -116,11 +238,15 @@ def damage(meta: Any) -> Iterator[str]:
                     yield str(body.finding(node, "damage", message))
 
 
-def _exported(meta: Any) -> Iterator[str]:
-    """The functions that `tf.saved_model.load` hands to its caller."""
-    for saved in meta.object_graph_def.nodes:
-        yield from saved.function.concrete_functions
-        yield saved.bare_concrete_function.concrete_function_name
+def _calls(graph_def: Any) -> dict[str, set[str]]:
+    functions = functions_of(graph_def)
+    calls = {
+        name: set(callees(function.node_def, graph_def)) & functions.keys()
+        for name, function in functions.items()
+    }
+    for pair in graph_def.library.gradient:
+        calls.get(pair.function_name, set()).add(pair.gradient_func)
+    return calls
 
 
 def _must_compile(function: Any) -> bool:

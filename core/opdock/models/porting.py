@@ -1,5 +1,6 @@
-"""Rewrites a model in memory: the plugins' repairs, then pins, then nodes."""
+"""Rewrites a model in memory: the chosen part, the plugins' repairs, then pins, then nodes."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -7,40 +8,46 @@ from typing import Any
 from opdock.contracts.model_report import Finding, ModelReport
 from opdock.contracts.models import Repair
 from opdock.errors import OpdockError, PluginError
-from opdock.models import graphs
-from opdock.models.diagnosis import Patient
+from opdock.models import contexts, graphs
+from opdock.models.advice import cutting_advice
+from opdock.models.diagnosis import Inspection
 from opdock.models.edges import Shapes
 from opdock.models.files import GRAPH_DEF, Model
 from opdock.models.graphs import Body
 from opdock.models.machine import Machine
+from opdock.models.options import Options
+from opdock.models.selecting import select
 from opdock.models.splicing import Splicer
-from opdock.models.tracing import Lowering, Tracer
+from opdock.models.tracing import NO_KERNEL, Lowering, Tracer
+from opdock.models.weights import check_weights
 from opdock.registry.registry import Registry
 from opdock.runtime._tf_private import op_def
 
-_UNREGISTERED = (
-    "no plugin has a kernel for it. Install or write one (`opdock new`), "
-    "or export the model again without this op"
-)
 
-
-def rewrite(model: Model, registry: Registry, everything: bool) -> ModelReport:
+def rewrite(model: Model, options: Options, registry: Registry, everything: bool) -> ModelReport:
     """Change the model. If the report has blockers, it is half done and must not be written."""
     report, machine = ModelReport(model.path, model.kind), Machine(registry)
-    tracer = Tracer(machine)
+    report.changes += select(model, options, registry)
+    check_weights(model, report)
+    tracer = Tracer(machine, for_converters=everything)
     for meta in model.meta_graphs:
         count = len(report.changes)
         report.changes += _repair(meta, registry)
-        patient = Patient(model, meta, machine)
-        report.warnings += patient.warnings()
+        inspection = Inspection(model, meta, machine)
+        report.warnings += inspection.warnings()
         report.blockers += (
             replace(stale, message=f"{stale.message}. Delete the entry, or export the graph again")
-            for stale in patient.stale_entries()
+            for stale in inspection.stale_entries()
         )
-        report.changes += _unpin(patient, everything)
-        _replace_nodes(patient, tracer, everything, report)
-        if len(report.changes) > count and model.kind != GRAPH_DEF:
-            report.changes += _update_meta_info(meta, patient.tags)
+        report.changes += _fix_version(inspection)
+        report.changes += _unpin(inspection, everything)
+        _replace_nodes(inspection, tracer, everything, report)
+        if not report.blocked:
+            report.blockers += filter(None, [inspection.import_blocker()])
+        if (len(report.changes) > count or options.outputs) and model.kind != GRAPH_DEF:
+            report.changes += _update_meta_info(meta, inspection.tags)
+    if report.blocked:
+        report.warnings += cutting_advice(model, options, machine)
     return report
 
 
@@ -55,38 +62,57 @@ def _repair(meta: Any, registry: Registry) -> Iterator[Finding]:
         yield from (Finding("repaired", sentence) for sentence in sentences)
 
 
-def _unpin(patient: Patient, everything: bool) -> Iterator[Finding]:
-    for body, node in patient.nodes():
-        if (body.is_called or everything) and patient.is_stranded(node):
+def _fix_version(inspection: Inspection) -> Iterator[Finding]:
+    """Keep only the numbers of a version that TensorFlow cannot parse, such as 0.12.head."""
+    if inspection.version_blocker():
+        info = inspection.meta.meta_info_def
+        numbers = re.search(r"[0-9]+(\.[0-9]+)+", info.tensorflow_version)
+        old, info.tensorflow_version = info.tensorflow_version, numbers[0] if numbers else ""
+        message = f"the version {old!r} is now {info.tensorflow_version!r}"
+        yield Finding("repaired", message, graph=inspection.tags)
+
+
+def _unpin(inspection: Inspection, everything: bool) -> Iterator[Finding]:
+    for body, node in inspection.nodes():
+        if (body.is_called or everything) and inspection.has_absent_device(node):
             yield body.finding(node, "unpinned", f"no longer pinned to {node.device}")
             node.device = ""
 
 
-def _replace_nodes(patient: Patient, tracer: Tracer, everything: bool, report: ModelReport) -> None:
+def _replace_nodes(
+    inspection: Inspection, tracer: Tracer, everything: bool, report: ModelReport
+) -> None:
     # All are traced before any is replaced, since each reads its shapes from the graph as it was.
     plans = {
-        body: list(_plan(patient, body, tracer, everything, report)) for body in patient.bodies
+        body: list(_plan(inspection, body, tracer, everything, report))
+        for body in inspection.bodies
     }
-    splicer = Splicer(patient.meta.graph_def)
+    splicer = Splicer(inspection.meta)
     for body, replacements in plans.items():
         if replacements:
             splicer.replace(body, replacements)
 
 
 def _plan(
-    patient: Patient, body: Body, tracer: Tracer, everything: bool, report: ModelReport
+    inspection: Inspection, body: Body, tracer: Tracer, everything: bool, report: ModelReport
 ) -> Iterator[tuple[Any, Lowering]]:
-    """The nodes to replace. What is refused, left or lost goes into the report."""
-    machine = patient.machine
-    shapes = Shapes(body, patient.meta.graph_def, machine.registry)
+    """Yield the nodes to replace. What is refused, left or lost goes into the report."""
+    machine, meta = inspection.machine, inspection.meta
+    shapes = Shapes(body, meta.graph_def, machine.registry)
+    in_contexts: set[str] = set()
+    if body.function is None:
+        in_contexts = in_contexts.union(
+            *map(contexts.members, contexts.every_context(contexts.read(meta)))
+        )
     for node in body.nodes:
-        blocker, is_registered = patient.op_blocker(body, node), node.op in machine.registered_ops
-        if not (blocker or (everything and is_registered)):
+        blocker = inspection.op_blocker(body, node)
+        is_known = node.op in machine.registered_ops or machine.rewrite_of(node)
+        if not (blocker or (everything and is_known)):
             continue
         try:
-            if not is_registered:
-                raise OpdockError(_UNREGISTERED)
-            lowering = tracer.lowering(node, shapes.inputs(node))
+            if not is_known:
+                raise OpdockError(NO_KERNEL)
+            lowering = tracer.lowering(node, shapes.inputs(node), node.name in in_contexts)
         except OpdockError as error:
             if blocker:
                 report.blockers.append(replace(blocker, message=f"{blocker.message}, and {error}"))

@@ -4,13 +4,14 @@ In a function the node becomes a call, and TensorFlow differentiates a loaded ca
 graph it does not, so there the kernel's nodes are written out.
 """
 
+import copy
 import hashlib
 from collections.abc import Iterable, MutableMapping, MutableSequence
 from typing import Any
 
 import tensorflow as tf
 
-from opdock.models import graphs
+from opdock.models import contexts, graphs
 from opdock.models.edges import OUTPUT_SHAPES
 from opdock.models.graphs import Body
 from opdock.models.tracing import Lowering
@@ -19,18 +20,34 @@ _KEPT_ATTRS = ("_class",)
 
 
 class Splicer:
-    """Rewrites the nodes of one GraphDef."""
+    """Rewrites the nodes of one MetaGraph."""
 
-    def __init__(self, graph_def: Any) -> None:
-        self._graph_def = graph_def
-        self._functions = set(graphs.functions_of(graph_def))
+    def __init__(self, meta: Any) -> None:
+        self._meta, self._graph_def = meta, meta.graph_def
+        self._functions = set(graphs.functions_of(meta.graph_def))
 
     def replace(self, body: Body, replacements: list[tuple[Any, Lowering]]) -> None:
         if body.function is None:
-            scopes = {name.partition("/ported")[0] for name in body.by_name if "/ported" in name}
+            self._replace_in_main_graph(body, replacements)
+        else:
+            self._replace_in_function(body, replacements)
+
+    def _replace_in_main_graph(self, body: Body, replacements: list[tuple[Any, Lowering]]) -> None:
+        inside_v1_flow = contexts.nodes_inside(body.nodes)
+        taken = {name.rpartition("/ported")[0] for name in body.by_name if "/ported" in name}
+        with contexts.editing(self._meta) as outermost:
+            members = [(each, contexts.members(each)) for each in contexts.every_context(outermost)]
             for node, lowering in replacements:
-                self._write_out(body, node, lowering, is_crowded=node.name in scopes)
-            return
+                digest = hashlib.sha256(f"{node.name} {lowering.name}".encode()).hexdigest()[:12]
+                scope = f"{node.name}/ported{f'_{digest}' if node.name in taken else ''}"
+                is_gated = node.name in inside_v1_flow or bool(graphs.split_inputs(node)[1])
+                # A gradient rewrites the function of a loop by name, so no two loops share one.
+                functions = self._add_library(lowering, f"{lowering.name}_{digest}")
+                tensors = self._write_out(node, lowering, scope, functions, is_gated)
+                around = [context for context, names in members if node.name in names]
+                _record(around, tensors, lowering, scope)
+
+    def _replace_in_function(self, body: Body, replacements: list[tuple[Any, Lowering]]) -> None:
         renamed = {}
         for node, lowering in replacements:
             self._call(node, lowering)
@@ -53,58 +70,78 @@ class Splicer:
         _set_types(node.attr["Tout"], (arg.type for arg in signature.output_arg))
         graphs.fill_defaults(node)
 
-    def _write_out(self, body: Body, node: Any, lowering: Lowering, is_crowded: bool) -> None:
-        # A gradient rewrites the function of a loop by name, so no two loops may share one.
-        digest = hashlib.sha256(f"{node.name} {lowering.name}".encode()).hexdigest()[:12]
-        names = self._add_library(lowering, f"{lowering.name}_{digest}")
-        scope = f"{node.name}/ported{f'_{digest}' if is_crowded else ''}"
+    def _write_out(
+        self, node: Any, lowering: Lowering, scope: str, functions: dict[str, str], is_gated: bool
+    ) -> list[str]:
+        """Add the kernel's nodes, make `node` hand on their results, and return the new tensors."""
+        sources = graphs.split_inputs(node)[0]
+        tensors = [f"{scope}/{name}" for name in lowering.tensors]
+        gate = f"{scope}_gate"
+        if is_gated:
+            sources = self._add_gate(node, gate, lowering)
+            tensors += sources
+        # Contexts name the arguments, so there each stays a node of its own.
+        arguments = dict(zip(lowering.arguments, sources, strict=True))
+        bypassed = {} if lowering.contexts else arguments
 
-        def scoped(reference: str) -> str:
-            return f"^{scope}/{reference[1:]}" if reference[0] == "^" else f"{scope}/{reference}"
+        def moved(reference: str) -> str:
+            name = graphs.producer(reference)
+            if reference.startswith("^"):
+                return f"^{graphs.producer(bypassed.get(name, f'{scope}/{name}'))}"
+            return bypassed.get(name, f"{scope}/{reference}")
 
-        sources = dict(zip(lowering.arguments, graphs.split_inputs(node)[0], strict=True))
-        gate = self._add_gate(node, f"{scope}_gate", lowering)
         for template in lowering.graph_def.node:
-            new = body.nodes.add()
+            if template.name in bypassed:
+                tensors.remove(f"{scope}/{template.name}:0")
+                continue
+            new = self._graph_def.node.add()
             new.CopyFrom(template)
-            new.name, new.input[:] = scoped(template.name), map(scoped, template.input)
-            _rename_functions([new], names)
-            if template.name in sources:
-                _become_identity(new, sources[template.name], template.attr["dtype"].type)
-            if not graphs.split_inputs(template)[0]:
+            new.name, new.input[:] = f"{scope}/{template.name}", map(moved, template.input)
+            _rename_functions([new], functions)
+            if "frame_name" in new.attr:
+                new.attr["frame_name"].s = f"{scope}/".encode() + new.attr["frame_name"].s
+            if template.name in arguments:
+                _become_identity(new, arguments[template.name], template.attr["dtype"].type)
+            elif is_gated and not template.input:
                 new.input.append(f"^{gate}")
 
         _become(node, "IdentityN" if lowering.results else "NoOp", lowering)
-        waits = [scoped(f"^{effect}") for effect in lowering.effects] or [f"^{gate}"]
-        node.input[:] = [*map(scoped, lowering.results), *waits]
+        node.input[:] = [*map(moved, lowering.results), *(moved(f"^{e}") for e in lowering.effects)]
+        if is_gated and not node.input:
+            node.input.append(f"^{gate}")
         if lowering.results:
             _set_types(node.attr["T"], (a.type for a in lowering.function.signature.output_arg))
+        return tensors
 
-    def _add_gate(self, node: Any, name: str, lowering: Lowering) -> str:
-        """A node that runs exactly when the old one would have. The kernel's nodes wait for it.
+    def _add_gate(self, node: Any, name: str, lowering: Lowering) -> list[str]:
+        """Add a node that runs exactly when the old one would have, and return its outputs.
 
-        That keeps them in their v1 loop's frame, and dead in a v1 branch that is not taken.
+        The kernel reads its inputs from there. That keeps its nodes in their v1 loop's frame, dead
+        in a v1 branch that is not taken, and behind the old node's control inputs.
         """
-        data, controls = graphs.split_inputs(node)
-        for index, argument in enumerate(lowering.function.signature.input_arg):
-            # A control edge from a Switch would not say which of its outputs is meant.
-            tap = self._graph_def.node.add(name=f"{name}/{index}")
-            _become_identity(tap, data[index], argument.type)
-            controls.append(f"^{tap.name}")
-        self._graph_def.node.add(name=name, op="NoOp", input=controls)
-        return name
+        types = [argument.type for argument in lowering.function.signature.input_arg]
+        gate = self._graph_def.node.add(name=name, op="IdentityN" if types else "NoOp")
+        gate.input[:] = node.input
+        if types:
+            _set_types(gate.attr["T"], types)
+        return [f"{name}:{index}" for index in range(len(types))]
 
-    def _add_library(self, lowering: Lowering, prefix: str) -> dict[str, str]:
-        """Add the functions that the kernel calls, under names that no model's own can have."""
+    def _add_library(self, lowering: Lowering, own_prefix: str) -> dict[str, str]:
+        """Add the functions that the kernel calls, under names that no model's own can have.
+
+        Those of loops and branches get `own_prefix`. The others are shared by all nodes alike.
+        """
         functions = graphs.functions_of(lowering.graph_def)
         # Numbered as they are met, since a traced library comes in no fixed order.
         names: dict[str, str] = {}
-        callers = list(lowering.graph_def.node)
-        for node in callers:
+        callers = [(node, lowering.name) for node in lowering.graph_def.node]
+        for node, prefix in callers:
+            if not node.op.endswith("PartitionedCall"):
+                prefix = own_prefix
             for name in (node.op, *(each.name for each in graphs.function_references(node))):
                 if name in functions and name not in names:
                     names[name] = f"{prefix}_part{len(names)}"
-                    callers += functions[name].node_def
+                    callers += ((inner, prefix) for inner in functions[name].node_def)
         for old, new in names.items():
             self._add_function(functions[old], new, names)
         return names
@@ -116,6 +153,18 @@ class Splicer:
             function.CopyFrom(template)
             function.signature.name = name
             _rename_functions(function.node_def, names)
+
+
+def _record(around: list[Any], tensors: list[str], lowering: Lowering, scope: str) -> None:
+    """List a kernel's tensors and loops in the v1 contexts around it, the innermost last."""
+    for context in around:
+        context.values_def.values.extend(tensors)
+    own = copy.deepcopy(lowering.contexts)
+    for context in contexts.every_context(own):
+        contexts.add_scope(context, scope)
+    for outermost in own.values():
+        for context in outermost:
+            contexts.nest(context, around[-1])
 
 
 def _become(node: Any, op: str, lowering: Lowering) -> None:
