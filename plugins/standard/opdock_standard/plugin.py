@@ -4,14 +4,51 @@ import importlib
 import pkgutil
 from types import ModuleType
 
-from opdock import Check, ExpectedFailure, OpSpec, hookimpl
+from opdock import PORTABLE_PRIORITY, Check, ExpectedFailure, Kernel, NodeRewrite, OpSpec, hookimpl
 from opdock_standard import defects, ops
 from opdock_standard.family import Family
+from opdock_standard.removed import reference
+from opdock_standard.removed.ops import AddonsGatherTree, GatherTree
+
+_GATHER_TREES = (GatherTree, AddonsGatherTree)
 
 
 @hookimpl
 def opdock_ops() -> list[OpSpec]:
-    return [spec for family in families() for spec in family.specs]
+    removed = [
+        OpSpec(
+            op,
+            reference=reference.gather_tree,
+            prepare=reference.sample_search,
+            differentiable=False,
+        )
+        for op in _GATHER_TREES
+    ]
+    return [*(spec for family in families() for spec in family.specs), *removed]
+
+
+@hookimpl
+def opdock_kernels() -> list[Kernel]:
+    from opdock_standard.removed import kernels  # Deferred: this import loads TensorFlow.
+
+    return [
+        Kernel(
+            op,
+            kernels.gather_tree,
+            name="portable",
+            backends=("cpu", "gpu"),
+            priority=PORTABLE_PRIORITY,
+            xla=True,
+        )
+        for op in _GATHER_TREES
+    ]
+
+
+@hookimpl
+def opdock_node_rewrites() -> list[NodeRewrite]:
+    from opdock_standard.rewrites import accumulate, channels_first  # These load TensorFlow.
+
+    return [accumulate.REWRITE, *channels_first.rewrites()]
 
 
 @hookimpl

@@ -1,0 +1,1 @@
+"""Ops that old models hold and TensorFlow no longer has. `opdock port` replaces their nodes."""

@@ -1,0 +1,1 @@
+"""What `opdock port` writes for nodes of everyday ops that a CPU cannot run as they are."""
