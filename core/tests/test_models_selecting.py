@@ -66,7 +66,7 @@ def training_run(request, tmp_path):
 
 
 def test_outputs_keep_the_prediction_and_its_variables(training_run, tmp_path, stock):
-    with pytest.raises(opdock.UnportableError, match="--output y$"):
+    with pytest.raises(opdock.UnportableError, match=r"--output y$"):
         opdock.port(training_run, tmp_path / "new.meta")
     assert follow_advice(training_run, tmp_path / "new.meta") == ["--output", "y"]
 

@@ -21,6 +21,7 @@ def opdock_ops() -> list[OpSpec]:
             reference=reference.gather_tree,
             prepare=reference.sample_search,
             differentiable=False,
+            largest={"time": 300, "batch": 300, "beams": 300},
         )
         for op in _GATHER_TREES
     ]
