@@ -26,6 +26,7 @@ nav:
       - ops/index.md
   - Models and programs:
       - porting.md
+      - porting-keras.md
       - running-programs.md
   - Kernels and plugins:
       - tutorial.md

@@ -87,13 +87,28 @@ class _CuDNNRNN(keras.layers.RNN):  # type: ignore[misc]
                 options[f"{prefix}_{option}"] = module.get(
                     kwargs.pop(f"{prefix}_{option}", default)
                 )
-        if batch_shape := kwargs.pop("batch_input_shape", None):
+        batch_shape = kwargs.pop("batch_input_shape", None)
+        if batch_shape:
             kwargs["input_shape"] = tuple(batch_shape[1:])
         kwargs["activity_regularizer"] = keras.regularizers.get(kwargs.get("activity_regularizer"))
         shared = {name: kwargs[name] for name in ("dtype", "trainable") if name in kwargs}
         super().__init__(_Cell(self.rnn_mode, units, options, **shared), **kwargs)
         self.units, self._options = units, options
         self.input_spec = keras.InputSpec(ndim=3)
+        # Keras 3's Sequential drops the batch size, which a stateful layer needs.
+        self._stateful_shape = tuple(batch_shape) if batch_shape and self.stateful else None
+
+    def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
+        super().build(self._with_batch_size(sequences_shape), initial_state_shape)
+
+    def compute_output_shape(self, sequences_shape: Any, initial_state_shape: Any = None) -> Any:
+        shape = self._with_batch_size(sequences_shape)
+        return super().compute_output_shape(shape, initial_state_shape)
+
+    def _with_batch_size(self, shape: Any) -> Any:
+        if self._stateful_shape and shape[0] is None:
+            return (self._stateful_shape[0], *shape[1:])
+        return shape
 
     def inner_loop(
         self, sequences: Tensor, initial_state: list[Tensor], mask: Any, training: bool = False
@@ -119,8 +134,10 @@ class _CuDNNRNN(keras.layers.RNN):  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
         flags = ("return_sequences", "return_state", "go_backwards", "stateful")
+        shape = {"batch_input_shape": self._stateful_shape} if self._stateful_shape else {}
         return {
             **keras.layers.Layer.get_config(self),
+            **shape,
             **{name: getattr(self, name) for name in ("units", *flags)},
             **{name: keras.saving.serialize_keras_object(o) for name, o in self._options.items()},
         }

@@ -26,7 +26,7 @@ def old():
 
 @pytest.fixture
 def written(old, tmp_path):
-    """Saves `build(old, CuDNNLSTM, CuDNNGRU)`, and gives the file and the plain twin."""
+    """Saves `build(old, CuDNNLSTM, CuDNNGRU)`, and gives the file and the same model of plain layers."""
     from tf_keras.src.layers.rnn.cudnn_gru import CuDNNGRU
     from tf_keras.src.layers.rnn.cudnn_lstm import CuDNNLSTM
 
@@ -38,9 +38,9 @@ def written(old, tmp_path):
             )
         model.save(tmp_path / "model.h5")
         (tmp_path / "model.json").write_text(model.to_json())
-        twin = build(old, old.layers.LSTM, old.layers.GRU)
-        twin.load_weights(tmp_path / "model.h5")
-        return tmp_path / "model.h5", twin
+        plain = build(old, old.layers.LSTM, old.layers.GRU)
+        plain.load_weights(tmp_path / "model.h5")
+        return tmp_path / "model.h5", plain
 
     return write
 
@@ -104,7 +104,7 @@ def nested(k, lstm, gru):
 
 @pytest.mark.parametrize("build", [bidirectional, stacked, stateful, encoder_decoder, nested])
 def test_a_ported_model_has_plain_layers_and_the_same_numbers(keras, written, tmp_path, build):
-    source, twin = written(build)
+    source, plain = written(build)
     assert {blocker.op for blocker in opdock.inspect(source).blockers} <= {"CuDNNLSTM", "CuDNNGRU"}
     assert opdock.inspect(source).blocked
     opdock.port(source, tmp_path / "model.keras")
@@ -112,7 +112,7 @@ def test_a_ported_model_has_plain_layers_and_the_same_numbers(keras, written, tm
     assert b"opdock" not in config and b"CuDNN" not in config
     model = keras.saving.load_model(tmp_path / "model.keras")
     for _ in range(2):
-        close(model(X), twin(X))
+        close(model(X), plain(X))
 
 
 def edit_config(path, change):
@@ -123,10 +123,10 @@ def edit_config(path, change):
 
 
 def test_a_sequential_as_keras_2_1_wrote_it(keras, written, tmp_path):
-    source, twin = written(stateful)
+    source, plain = written(stateful)
     edit_config(source, lambda model: model.update(config=model["config"]["layers"][1:]))
     opdock.port(source, tmp_path / "model.keras")
-    close(keras.saving.load_model(tmp_path / "model.keras")(X), twin(X))
+    close(keras.saving.load_model(tmp_path / "model.keras")(X), plain(X))
 
 
 @pytest.mark.parametrize(
@@ -152,10 +152,10 @@ def test_a_layer_that_cannot_be_carried_over_is_refused_by_name(
 
 
 def test_files_that_cannot_be_ported_say_why(written, tmp_path):
-    source, twin = written(smallest)
+    source, plain = written(smallest)
     with pytest.raises(opdock.ModelError, match=r"ends in \.keras"):
         opdock.port(source, tmp_path / "new.h5")
-    twin.save_weights(tmp_path / "weights.h5")
+    plain.save_weights(tmp_path / "weights.h5")
     assert not opdock.inspect(tmp_path / "weights.h5").blocked
     with pytest.raises(opdock.ModelError, match=r"weights only.*CuDNNLSTM"):
         opdock.port(tmp_path / "weights.h5", tmp_path / "new.keras")
@@ -179,21 +179,21 @@ def remembering(k, lstm, gru):
     return k.Model(x, list(gru(2, return_state=True)(y)))
 
 
-@pytest.mark.parametrize("build", [two_layers, remembering])
+@pytest.mark.parametrize("build", [two_layers, remembering, stateful])
 def test_the_layers_load_old_weights_and_give_the_right_numbers(keras, written, build):
-    source, twin = written(build)
+    source, plain = written(build)
     model = build(keras, opdock_cudnn.CuDNNLSTM, opdock_cudnn.CuDNNGRU)
     model.load_weights(source)
     for _ in range(2):
-        close(model(X), twin(X))
+        close(model(X), plain(X))
 
 
 def test_an_architecture_becomes_a_model_of_the_layers(written, tmp_path):
-    source, twin = written(encoder_decoder)
+    source, plain = written(encoder_decoder)
     architecture = source.with_suffix(".json")
     model = opdock_cudnn.model_from_json(architecture.read_text())
     model.load_weights(source)
-    close(model(X), twin(X))
+    close(model(X), plain(X))
 
     assert opdock.inspect(architecture).blockers == opdock.inspect(source).blockers
     with pytest.raises(opdock.ModelError, match=r"architecture only.*model_from_json"):
@@ -221,6 +221,12 @@ def test_a_model_of_the_layers_trains_and_is_saved(keras, tmp_path):
     losses = [model.train_on_batch(X, np.ones((2, 2))) for _ in range(2)]
     assert losses[1] < losses[0]
     assert all((a != b).any() for a, b in zip(before, model.get_weights(), strict=True))
+    model.save(tmp_path / "model.keras")
+    close(keras.saving.load_model(tmp_path / "model.keras")(X), model(X))
+
+
+def test_a_stateful_layer_keeps_its_batch_size_when_saved(keras, tmp_path):
+    model = stateful(keras, opdock_cudnn.CuDNNLSTM, opdock_cudnn.CuDNNGRU)
     model.save(tmp_path / "model.keras")
     close(keras.saving.load_model(tmp_path / "model.keras")(X), model(X))
 
