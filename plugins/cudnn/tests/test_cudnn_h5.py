@@ -26,7 +26,7 @@ def old():
 
 @pytest.fixture
 def written(old, tmp_path):
-    """Saves `build(old, CuDNNLSTM, CuDNNGRU)`, and gives the file and the same model of plain layers."""
+    """Saves `build(old, CuDNNLSTM, CuDNNGRU)`, and gives the file and its plain-layer model."""
     from tf_keras.src.layers.rnn.cudnn_gru import CuDNNGRU
     from tf_keras.src.layers.rnn.cudnn_lstm import CuDNNLSTM
 

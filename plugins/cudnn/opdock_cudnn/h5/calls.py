@@ -166,11 +166,14 @@ def _distributed_mask(inner: Any, x: Any, mask: Any) -> Any:
 
 def _attention(layer: Any, x: Any, masks: Any, options: Config) -> Any:
     query_mask, value_mask = masks[:2]
-    outputs = layer(x, mask=[query_mask, value_mask], **options)
     if value_mask is None:
-        return outputs
+        return layer(x, mask=[query_mask, None], **options)
+    is_causal = options.pop("use_causal_mask", False)
+    # Keras 3.10 gives the mask its axis for the queries only if the attention is causal.
+    shaped_mask = value_mask if is_causal else value_mask[:, None, :]
+    outputs = layer(x, mask=[query_mask, shaped_mask], use_causal_mask=is_causal, **options)
     query, value, key = x[0], x[1], x[-1]
-    allowed = _allowed(query, value, [None, value_mask], options.pop("use_causal_mask", False))
+    allowed = _allowed(query, value, [None, value_mask], is_causal)
     # Keys that are all equal give equal weights.
     uniform = layer([query, value, ops.zeros_like(key)], mask=[query_mask, None], **options)
     return _where_any_allowed(allowed, outputs, uniform)
