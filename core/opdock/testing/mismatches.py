@@ -106,6 +106,9 @@ def _same(actual: Array, rounded: Array, signed_zeros: bool) -> Array:
 
 def _near(actual: Array, wanted: Array, rounded: Array, allowed: Array, dtype: object) -> Array:
     _, smallest_normal, largest = numbers.float_format(numbers.name_of(dtype))
+    if actual.dtype.kind == "c":
+        # The real products that make up a complex one may be subnormal, and so flushed.
+        allowed = np.where(allowed > 0, allowed + 4 * smallest_normal, 0)
     is_near = np.abs(actual - wanted) <= allowed
     flushes = np.ones(actual.shape, bool)
     for part in (np.real, np.imag) if actual.dtype.kind == "c" else (np.real,):

@@ -94,9 +94,11 @@ def may_leave_range(factors: Array, dtype: str, add_up: Callable[[Array], Array]
 
     `add_up` sums an array like `factors` over the elements that are multiplied together.
     """
-    exponents = np.log2(np.abs(factors))
+    exponents = np.log2(np.abs(factors / 2)) + 1  # A complex number's size may overflow.
     exponents = np.where(np.isfinite(exponents), exponents, 0)
-    _, smallest, largest = numbers.float_format(dtype)
+    epsilon, smallest, largest = numbers.float_format(dtype)
+    if numbers.is_complex(dtype):
+        smallest /= epsilon  # The lesser part underflows first.
     overflows = add_up(np.maximum(exponents, 0)) >= np.log2(largest) - 1
     underflows = add_up(np.minimum(exponents, 0)) <= np.log2(smallest)
     return np.asarray(overflows | underflows)

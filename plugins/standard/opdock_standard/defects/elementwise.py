@@ -50,6 +50,12 @@ defects.add(
     when=where("x", lambda x: abs(x) < 0.125),
 )
 defects.add(
+    "Erfinv",
+    "It loses the last digit of its argument, which counts most next to 1.",
+    sometimes=VALUES,
+    when=where("x", lambda x: (abs(abs(x) - 1) < 0.01) & (abs(x) != 1)),
+)
+defects.add(
     "Elu Selu",
     "It computes exp(x) - 1, which loses the digits of a small negative argument.",
     always=["values.edges"],
@@ -81,9 +87,9 @@ defects.add(
 defects.add(
     "Erfc",
     "It loses digits where its result is nearly subnormal.",
-    dtypes=["float32"],
+    dtypes=["float32", "float64"],
     sometimes=VALUES,
-    when=where("x", lambda x: (x > 8.5) & (x < 9.3)),
+    message=r"expected \S+e-(3\d|29\d|30\d):",
 )
 defects.add(
     "Pow",
@@ -119,7 +125,7 @@ defects.add(
 # Complex functions.
 
 defects.add(
-    "Sqrt Rsqrt Log Log1p Inv Reciprocal Div RealDiv DivNoNan Xdivy Xlogy Xlog1py SqrtGrad",
+    "Sign Sqrt Rsqrt Log Log1p Inv Reciprocal Div RealDiv DivNoNan Xdivy Xlogy Xlog1py SqrtGrad",
     "It overflows or underflows on the way where a real or imaginary part is huge or tiny.",
     dtypes=COMPLEX,
     sometimes=VALUES,
@@ -140,6 +146,14 @@ defects.add(
     sometimes=VALUES,
     message="inf",
     when=where("x", lambda z: z.real > 87),
+)
+defects.add(
+    "Sigmoid",
+    "It gives NaN where the exponential of the real part overflows.",
+    dtypes=COMPLEX,
+    sometimes=VALUES,
+    message="is nan",
+    when=where("x", lambda z: z.real > 88),
 )
 defects.add(
     "Sign SquaredDifference MulNoNan Xdivy Xlogy Xlog1py SigmoidGrad TanhGrad",
@@ -183,6 +197,16 @@ defects.add(
     sometimes=VALUES,
     attrs={"fill": " "},
     message=r"is b'(\(\S*,)?\(? \S",
+)
+defects.add(
+    "AsString",
+    "It does not pad a number with zeros if its exponent is large.",
+    sometimes=VALUES,
+    attrs={"fill": "0"},
+    when=lambda attrs, inputs: any(
+        part and not 1e-10 < abs(part) < 1e30
+        for part in (inputs["input"].item().real, inputs["input"].item().imag)
+    ),
 )
 defects.add(
     "StringLower StringUpper",

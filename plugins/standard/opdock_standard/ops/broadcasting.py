@@ -137,14 +137,14 @@ def terms_of_power(x: Array, y: Array) -> Array:
     samples=powers,
     compare=Ulps(8, scale=terms_of_power),
     unspecified=f"{OVERFLOW} Complex powers of zero, of infinities and of NaN, and those whose "
-    "exponent y log x is so large that rounding it loses the phase.",
+    "exponent y log x is so large that it loses the phase or nearly overflows float64.",
 )
 @masking_overflow
 def power(x: Array, y: Array) -> Array:
     if not np.iscomplexobj(x):
         return np.asarray(np.power(x, y))
     exponent = y * np.log(x)
-    return masked(np.exp(exponent), ~(np.abs(exponent) < 1e5))
+    return masked(np.exp(exponent), ~(np.abs(exponent) < 1e5) | (exponent.real > 700))
 
 
 guarded("Xlogy", lambda x, y: np.where(x == 0, 0, x * np.log(y)), broadcast(y=WIDE.mostly(0.2, 3)))

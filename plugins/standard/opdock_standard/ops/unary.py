@@ -13,6 +13,7 @@ from opdock_standard.arithmetic import (
     AWAY_FROM_ZERO,
     COMPLEX_INFINITIES,
     ExactIfReal,
+    complex_of,
     divide,
     masked,
     masking_complex_infinities,
@@ -81,12 +82,15 @@ family.add(
 
 
 def expm1(x: Array) -> Array:
-    return np.asarray(scipy.special.expm1(x) if np.iscomplexobj(x) else np.expm1(x))
+    """numpy's own overflows on the way to a large complex result."""
+    return np.where(x.real > 100, np.exp(x), np.expm1(x))
 
 
 def log1p(x: Array) -> Array:
     """numpy's own loses a small complex number's real part."""
-    return np.asarray(scipy.special.log1p(x) if np.iscomplexobj(x) else np.log1p(x))
+    if not np.iscomplexobj(x):
+        return np.asarray(np.log1p(x))
+    return np.where(np.abs(x) < 0.5, scipy.special.log1p(x), np.log(complex_of(1 + x.real, x.imag)))
 
 
 def sigmoid(x: Array) -> Array:
