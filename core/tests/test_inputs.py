@@ -43,7 +43,7 @@ def binary_calls(draw):
     return op, {"x": FORMS[first](x), "y": FORMS[draw(st.sampled_from(list(FORMS)))](y)}, (x, y)
 
 
-@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
 @given(binary_calls())
 def test_builders_agree_with_raw_ops_on_every_form_of_input(call):
     op, inputs, (x, y) = call

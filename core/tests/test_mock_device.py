@@ -15,9 +15,9 @@ CALLS = Path(__file__).with_name("mock_device") / "calls_on_the_mock.py"
 # The bridged kernels give the mock a cuDNN. The gradients stay TensorFlow's own.
 PYTHON = [sys.executable, "-m", "opdock", "run", "--no-gradients"]
 
-ONE_OF_EACH_FAMILY = ["GRUBlockCell", "ResourceSparseApplyAdadelta", "CudnnRNNV3"]
-QUICK = ["--dtype", "float32", "--check", "shapes.static", "--check", "placement"]
-QUICK += ["--check", "inputs.traced", "--check", "state.refusal", "--check", "modes.xla"]
+# The TPU embedding ops have no kernel for such a device.
+ONE_OF_EACH_FAMILY = ["GRUBlockCell", "ResourceSparseApplyAdadelta", "CudnnRNNCanonicalToParams"]
+QUICK = ["--dtype=float32", "--check=placement", "--check=inputs.traced", "--check=state.refusal"]
 
 
 def run(environment, *arguments):
@@ -38,7 +38,7 @@ def test_default_calls(mock_device, device_type):
     [
         pytest.param(ONE_OF_EACH_FAMILY, QUICK, id="placement"),
         pytest.param(
-            [*ONE_OF_EACH_FAMILY, "BlockLSTM", "ResourceApplyAdam", "CudnnRNNParamsSize"],
+            [*ONE_OF_EACH_FAMILY, "BlockLSTM", "ResourceApplyAdam", "CudnnRNNV3"],
             [],
             id="every check",
             marks=pytest.mark.slow,

@@ -1,19 +1,19 @@
-"""One switch for the XLA compilation that kernels do on their own."""
+"""XLA compilation for kernels, wherever it is allowed and possible."""
 
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from opdock.declaration.autograph import unconverted
+from opdock.runtime.xla_switch import is_inside_without_xla, without_xla
+
+__all__ = ["compiled", "without_xla", "xla_allowed"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_allowed = ContextVar("xla_allowed", default=True)
 _has_lost_its_threads = False
 
 
@@ -34,16 +34,6 @@ def compiled(fn: Callable[P, R]) -> Callable[P, R]:
     return unconverted(run)
 
 
-@contextmanager
-def without_xla() -> Iterator[None]:
-    """Kernels called or traced inside compile nothing, so their graph needs no XLA."""
-    token = _allowed.set(False)
-    try:
-        yield
-    finally:
-        _allowed.reset(token)
-
-
 def xla_allowed() -> bool:
     """Whether a kernel may compile with XLA here.
 
@@ -51,16 +41,12 @@ def xla_allowed() -> bool:
     `enable_check_numerics`, or in a process that was forked after TensorFlow had started.
     A gradient that is traced later must remember the answer that its forward pass got.
     """
-    if _has_lost_its_threads or not _allowed.get():
+    if _has_lost_its_threads or is_inside_without_xla():
         return False
 
     from opdock.runtime import compiler  # Deferred: this import loads TensorFlow.
 
     return compiler.can_compile()
-
-
-def is_inside_without_xla() -> bool:
-    return not _allowed.get()
 
 
 def _after_fork() -> None:

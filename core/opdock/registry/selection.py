@@ -1,6 +1,6 @@
 """Chooses among an op's kernels, and keeps the reason why each other one lost."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -96,19 +96,21 @@ class Explanation:
 
 def select(request: Request, kernels: Mapping[Kernel, Plugin]) -> Explanation:
     """Rule out the kernels that cannot serve the request, and rank the rest."""
-    accelerators = [k for k in kernels if k.accelerates and request.name is None]
-    lost = {k: _objection(k, kernels[k], request) for k in kernels if k not in accelerators}
-    eligible = [kernel for kernel in lost if lost[kernel] is None]
-    if request.xla and any(kernel.xla for kernel in eligible):
-        lost.update({k: "it does not compile under XLA" for k in eligible if not k.xla})
-        eligible = [kernel for kernel in eligible if kernel.xla]
-    if request.gradient and any(kernel.has_gradient for kernel in eligible):
-        lost.update({k: "it has no gradient" for k in eligible if not k.has_gradient})
-        eligible = [kernel for kernel in eligible if kernel.has_gradient]
-    best = max((kernel.priority for kernel in eligible), default=0)
-    lost.update({k: f"its priority is below {best}" for k in eligible if k.priority < best})
+    accelerators = [kernel for kernel in kernels if kernel.accelerates and request.name is None]
+    lost = {
+        kernel: _objection(kernel, plugin, request)
+        for kernel, plugin in kernels.items()
+        if kernel not in accelerators
+    }
+    if request.xla:
+        _prefer(lost, lambda kernel: kernel.xla, "it does not compile under XLA")
+    if request.gradient:
+        _prefer(lost, lambda kernel: kernel.has_gradient, "it has no gradient")
+    best = max((kernel.priority for kernel in _remaining(lost)), default=0)
+    _prefer(lost, lambda kernel: kernel.priority == best, f"its priority is below {best}")
+
     for accelerator in accelerators:
-        leaders = [kernel for kernel in lost if lost[kernel] is None]
+        leaders = _remaining(lost)
         if len(leaders) == 1 and kernels[leaders[0]] is kernels[accelerator]:
             lost[accelerator] = _objection(accelerator, kernels[accelerator], request)
             if lost[accelerator] is None:
@@ -116,9 +118,23 @@ def select(request: Request, kernels: Mapping[Kernel, Plugin]) -> Explanation:
         else:
             reason = "it only replaces a winner from its own plugin"
             lost[accelerator] = _why_it_cannot_run(accelerator, request) or reason
+
     candidates = [Candidate(kernel, plugin, lost[kernel]) for kernel, plugin in kernels.items()]
     candidates.sort(key=lambda candidate: (candidate.lost is not None, -candidate.kernel.priority))
     return Explanation(request, tuple(candidates))
+
+
+def _remaining(lost: Mapping[Kernel, str | None]) -> list[Kernel]:
+    return [kernel for kernel, reason in lost.items() if reason is None]
+
+
+def _prefer(
+    lost: dict[Kernel, str | None], is_preferred: Callable[[Kernel], bool], reason: str
+) -> None:
+    """If any remaining kernel is preferred, let the others lose with this reason."""
+    remaining = _remaining(lost)
+    if any(map(is_preferred, remaining)):
+        lost.update({kernel: reason for kernel in remaining if not is_preferred(kernel)})
 
 
 def _objection(kernel: Kernel, plugin: Plugin, request: Request) -> str | None:

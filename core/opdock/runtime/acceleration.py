@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from opdock.authoring.xla import is_inside_without_xla
 from opdock.registry.selection import Mode
 from opdock.runtime import _tf_private
+from opdock.runtime.xla_switch import is_inside_without_xla
 
 
 class _Tracing(threading.local):

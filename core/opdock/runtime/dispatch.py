@@ -1,4 +1,4 @@
-"""The way of a call: convert the inputs, validate them, choose a kernel and device, run."""
+"""Runs a call: converts the inputs, validates them, chooses a kernel and device, and runs it."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -26,26 +26,24 @@ MAX_CACHED = 512
 
 
 def call(builder: Op, inputs: dict[str, Any]) -> Any:
+    """Run the op, or add its kernel's nodes to the graph that is being traced."""
     context = eager_context()
     if not context.executing_eagerly():
-        with _traced(builder, inputs) as (kernel, invocation, tensors):
-            name = settings_of(builder).node_name
-            if kernel.is_native:
-                return nodes.add_nodes(kernel, invocation, tensors, name=name)
-            with tf.name_scope(name or builder.schema.name):
-                return nodes.add_nodes(kernel, invocation, tensors)
+        return _call_traced(builder, inputs)
 
+    # The fast path: eager tensors alone, with shapes and dtypes that this builder has seen.
     plans = _plans_of(builder)
     values = inputs.values()
     try:
         key = (context.device_name, *inputs, *map(eager_shape, values), *map(eager_dtype, values))
-    except TypeError:
+    except TypeError:  # An input is not an eager tensor.
         key = None
     plan = plans.get(key)
     return plan(inputs) if plan else _call_converted(builder, inputs, plans, key)
 
 
 def build(builder: Op, inputs: dict[str, Any]) -> Node:
+    """Add one node to the graph that is being traced, and give its Inst."""
     if tf.executing_eagerly():
         raise OpdockError(
             f"{builder.schema.name}: build needs a tf.function or a tf.Graph; "
@@ -57,9 +55,10 @@ def build(builder: Op, inputs: dict[str, Any]) -> Node:
 
 
 def operation_of(op: str, source: Any) -> tf.Operation:
-    operation = (
-        source if isinstance(source, tf.Operation | EagerTensor) else getattr(source, "op", None)
-    )
+    """The operation behind a control input."""
+    operation = source
+    if not isinstance(source, tf.Operation | EagerTensor):  # An eager tensor's `op` raises.
+        operation = getattr(source, "op", None)
     if not isinstance(operation, tf.Operation):
         raise SchemaError(
             f"{op}: the control input is {source!r:.120}, "
@@ -68,9 +67,19 @@ def operation_of(op: str, source: Any) -> tf.Operation:
     return operation
 
 
+def _call_traced(builder: Op, inputs: dict[str, Any]) -> Any:
+    name = settings_of(builder).node_name
+    with _traced(builder, inputs) as (kernel, invocation, tensors):
+        if kernel.is_native:
+            return nodes.add_nodes(kernel, invocation, tensors, name=name)
+        with tf.name_scope(name or builder.schema.name):
+            return nodes.add_nodes(kernel, invocation, tensors)
+
+
 def _call_converted(
     builder: Op, inputs: dict[str, Any], plans: dict[object, Plan], tensors_key: object
 ) -> Any:
+    """Convert the inputs, and run their plan. A new plan is also kept under `tensors_key`."""
     schema, settings = builder.schema, settings_of(builder)
     if settings.control_inputs:
         raise SchemaError(f"{schema.name}: it has control inputs, so it cannot run eagerly")
@@ -79,8 +88,8 @@ def _call_converted(
     flat = _flatten(schema, operands)
     key = (
         eager_context().device_name,
-        *(len(o) for o in operands.values()),
-        *(o[1:] for o in flat),
+        *(len(operands[name]) for name, arg in schema.input_args.items() if arg.count),
+        *((operand.dtype, operand.shape, operand.device) for operand in flat),
     )
     plan = plans.get(key)
     if plan is None:
@@ -109,6 +118,7 @@ def _convert_eagerly(builder: Op, attrs: Mapping[str, Any], inputs: dict[str, An
 
 
 def _placed_plan(builder: Op, invocation: Invocation, variable_devices: list[str]) -> Plan:
+    """Choose the kernel and device of an eager call, and make its plan."""
     settings = settings_of(builder)
     place = functools.partial(
         placement.place, invocation, settings, variable_devices, _registry(builder)
@@ -126,13 +136,13 @@ def _placed_plan(builder: Op, invocation: Invocation, variable_devices: list[str
 
 
 def _plan(invocation: Invocation, kernel: Kernel, device: str | None) -> Plan:
-    """All that is left to do on each eager call with these shapes and dtypes."""
+    """A function that does what is left on each eager call with these shapes and dtypes."""
     schema, attrs, all_bounds = invocation.schema, invocation.kernel_attrs, invocation.bounds
     fn, structure = kernel.fn, schema.structure
     if kernel.is_native:
         fn = raw_function(schema.name)
         if len(schema.output_args) > 1 and not any(a.count for a in schema.output_args.values()):
-            structure = schema.result_type._make
+            structure = schema.result_type._make  # A raw op's results need no check.
 
     def run(tensors: Mapping[str, Any]) -> Any:
         for bounds in all_bounds:
