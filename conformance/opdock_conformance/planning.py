@@ -271,7 +271,8 @@ def _stale(
         return []
 
     ops = {*(k.op_name for k in registry.kernels()), *registry.named_specs(), *planned}
-    of_this_run = [e for e in plugin_entries if e.op in planned or e.op not in ops]
+    # An entry that need not fail may well name a dtype that only other devices have.
+    of_this_run = [e for e in plugin_entries if e.strict and (e.op in planned or e.op not in ops)]
     unplanned = set(find_stale([*file_entries, *of_this_run], list(planned), planned.__getitem__))
     doubtful = [entry for entry in (*file_entries, *of_this_run) if pattern(entry) in unplanned]
     return find_stale(doubtful, ops, possible_tasks)

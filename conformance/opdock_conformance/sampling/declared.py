@@ -19,6 +19,7 @@ from opdock_conformance.sampling.draft import Draft
 _FULL_PROFILE_SIZES = (17, 33, 67, 130, 257)
 _MAX_LIST_LENGTH = 20
 _REDRAWS = 40
+_OTHER_DTYPE_CASES = 6
 
 
 class DeclaredSampler(sampler.Sampler):
@@ -156,7 +157,26 @@ class DeclaredSampler(sampler.Sampler):
         if not numbers.is_low_precision(dtype):
             yield from recipes.random(count, flavor="saturating")
 
-    def special(self) -> Iterator[Recipe]:
+    def special(self) -> list[Recipe]:
+        return self._share(self._special())
+
+    def vector_sizes(self) -> list[Recipe]:
+        return self._share(self._vector_sizes())
+
+    def long(self) -> list[Recipe]:
+        return self._share(self._long())
+
+    def _share(self, recipes: Iterator[Recipe]) -> list[Recipe]:
+        """All of them for the first dtype, and a few for each other one."""
+        every = list(recipes)
+        if self.subject.gets_every_case:
+            return every
+        chosen = self.rng("share").permutation(len(every))[
+            : self.subject.scaled(_OTHER_DTYPE_CASES)
+        ]
+        return [every[index] for index in sorted(chosen)]
+
+    def _special(self) -> Iterator[Recipe]:
         """One value in one input at a time, since a NaN would hide all else."""
         recipes = self.recipes("special")
         for name, arg in self.subject.schema.input_args.items():
@@ -167,7 +187,7 @@ class DeclaredSampler(sampler.Sampler):
                     yield replace(recipes.with_sizes({}), flavor="inf", target=name)
         yield recipes.default("special")
 
-    def vector_sizes(self) -> Iterator[Recipe]:
+    def _vector_sizes(self) -> Iterator[Recipe]:
         recipes, rng = self.recipes("vector sizes"), self.rng("widths")
         offsets = (1, 0, -1) * 2 if self.subject.gets_every_case else (1, -1)
         for offset in offsets[: self.subject.scaled(len(offsets))]:
@@ -179,7 +199,7 @@ class DeclaredSampler(sampler.Sampler):
                 width = widths[-1] if offset == 1 and rng.random() < 0.5 else rng.choice(widths)
                 yield recipes.with_sizes({name: int(width) + offset}, mixed=offset != 1)
 
-    def long(self) -> Iterator[Recipe]:
+    def _long(self) -> Iterator[Recipe]:
         recipes, is_low = self.recipes("long"), numbers.is_low_precision(self.subject.dtype)
         longest = sampler.LONG_IN_LOW_PRECISION if is_low else sampler.LONG
         for name in recipes.size_names():

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from opdock import Defect, Invocation
+from opdock import Defect, ExpectedFailure, Invocation
 
 
 def _clamps(call: Invocation) -> bool:
@@ -97,3 +97,12 @@ OF_NATIVE: Mapping[str, Sequence[Defect]] = {
     "BlockLSTMGradV2": _OF_BACKWARD,
     "GRUBlockCell": [_NO_GRADIENT],
 }
+
+# No valid call has these, and a builder refuses the others, so they change no default.
+UNCHECKED_INPUTS = [
+    ExpectedFailure(op, "native", "inputs.raw", reason, backend="cpu", checks_version=2)
+    for op, reason in (
+        ("LSTMBlockCell*", "An input of too low a rank aborts the process."),
+        ("BlockLSTMGrad*", "It does not check that its inputs have the same number of steps."),
+    )
+]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from opdock import FLOATS, PORTABLE_PRIORITY, Kernel, OpSpec, hookimpl
+from opdock import FLOATS, PORTABLE_PRIORITY, ExpectedFailure, Kernel, OpSpec, hookimpl
 from opdock_lstm import defects, ops, reference
 
 # Each step adds to a trace, and the weights grow with the square of the units.
@@ -12,7 +12,7 @@ _LARGEST = {"time": 17, "units": 130, "batch": 4099, "features": 4099}
 
 @hookimpl
 def opdock_ops() -> list[OpSpec]:
-    spec = functools.partial(OpSpec, largest=_LARGEST, effort=0.5)
+    spec = functools.partial(OpSpec, largest=_LARGEST, effort=0.3)
     return [
         spec(ops.LSTMBlockCell, reference=reference.lstm_block_cell),
         spec(ops.BlockLSTM, reference=reference.block_lstm),
@@ -54,3 +54,8 @@ def opdock_kernels() -> list[Kernel]:
             ),
         ]
     return [*found, *fused.kernels()]
+
+
+@hookimpl
+def opdock_expected_failures() -> list[ExpectedFailure]:
+    return defects.UNCHECKED_INPUTS

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opdock import Defect, Invocation
+from opdock import Defect, ExpectedFailure, Invocation
 from opdock_optimizers import checks
 
 
@@ -70,6 +70,44 @@ _BY_OP: Mapping[str, Sequence[Defect]] = {
     "ResourceSparseApplyFtrl": _SPARSE_FTRL,
     "ResourceSparseApplyFtrlV2": _SPARSE_FTRL,
 }
+
+
+# No valid call has these, and a builder refuses the others, so they change no default.
+UNCHECKED_INPUTS = [
+    ExpectedFailure(
+        op,
+        "native",
+        "inputs.raw",
+        f"It does not check the shape of {name}.",
+        backend="cpu",
+        checks_version=2,
+    )
+    for op, name in (
+        ("ResourceApplyAdadelta", "accum_update"),
+        ("ResourceApplyAdamWithAmsgrad", "vhat"),
+        ("ResourceApplyAddSign", "sign_decay"),
+        ("ResourceApplyPowerSign", "sign_decay"),
+    )
+]
+
+# Whether a maximum keeps a NaN depends on the instruction set, and on the element's position.
+LOST_NAN = [
+    ExpectedFailure(
+        op,
+        "native",
+        "values.special",
+        reason,
+        backend="cpu",
+        message=message,
+        strict=False,
+        checks_version=2,
+    )
+    for op, message, reason in (
+        ("ResourceApplyAdaMax", r"^v(ar)? .*expected nan", "Its maximum drops a NaN gradient."),
+        ("ResourceApply*Amsgrad", r"^v(hat|ar) .*expected nan", "Its maximum drops a NaN."),
+        ("Resource*ApplyFtrl*", r"^var .*is 0, expected nan", "A NaN in linear sets var to 0."),
+    )
+]
 
 
 def of_native(op: str, backends: Sequence[str]) -> list[Defect]:

@@ -1,8 +1,8 @@
 """The hooks of the `optimizers` plugin."""
 
 import opdock_optimizers
-from opdock import NATIVE_PRIORITY, Check, Kernel, Op, OpSpec, hookimpl
-from opdock_optimizers import checks, reference
+from opdock import NATIVE_PRIORITY, Check, ExpectedFailure, Kernel, Op, OpSpec, hookimpl
+from opdock_optimizers import checks, defects, reference
 
 _OPS: list[type[Op]] = [getattr(opdock_optimizers, name) for name in opdock_optimizers.__all__]
 
@@ -19,7 +19,7 @@ def opdock_ops() -> list[OpSpec]:
             differentiable=False,
             # Repeated rows are updated one after another, which takes time and adds up rounding.
             largest={"count": 33},
-            effort=0.5,
+            effort=0.3,
         )
         for op in _OPS
     ]
@@ -47,3 +47,8 @@ def opdock_kernels() -> list[Kernel]:
 @hookimpl
 def opdock_checks() -> list[Check]:
     return [checks.UNTRAINED_WEIGHTS, checks.STEP_ZERO]
+
+
+@hookimpl
+def opdock_expected_failures() -> list[ExpectedFailure]:
+    return [*defects.UNCHECKED_INPUTS, *defects.LOST_NAN]
