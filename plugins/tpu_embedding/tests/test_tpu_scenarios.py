@@ -52,10 +52,10 @@ def with_no_weights(real, indices, ids, weights):
     return real(indices, ids, weights[:0])
 
 
-def first_core_only(real, self, step):
+def first_core_only(real, self, step, progress):
     first, *others = step
     muted = [dataclasses.replace(s, gradients=[g * 0 for g in s.gradients]) for s in others]
-    real(self, [first, *muted])
+    real(self, [first, *muted], progress)
 
 
 def steps_without_lag(real, self, limit=None):
