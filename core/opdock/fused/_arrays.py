@@ -1,9 +1,11 @@
 """Float32 arrays in compiled code. numba takes seconds to compile numpy's own ways to do this."""
 
+from typing import Any
+
 import numpy as np
 
 from opdock.contracts.judging import Array
-from opdock.fused._language import jit, load, splat, store
+from opdock.fused._language import jit, load, prefer_huge_pages, splat, store
 from opdock.fused._machine import LANES
 
 _CACHE_LINE_BYTES = 64
@@ -14,7 +16,9 @@ def empty(rows: int, columns: int) -> Array:
     """A new float32 matrix that starts on a cache line. Its elements are not set."""
     size = rows * columns
     memory = np.empty(size + _CACHE_LINE_BYTES // 4, np.float32)
-    start = -np.int64(memory.ctypes.data) % _CACHE_LINE_BYTES // 4
+    address: Any = np.int64(memory.ctypes.data)
+    prefer_huge_pages(address, 4 * size)
+    start = -address % _CACHE_LINE_BYTES // 4
     return memory[start : start + size].reshape(rows, columns)
 
 

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -16,6 +17,9 @@ import numpy as np
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _VERSIONED = ("builtins", "math", "numba", "numpy")
 """Modules whose functions change only with a version that is part of the key."""
+
+_first_used: dict[FunctionType, list[Any]] = {}
+"""The values that each function used when this process first looked at it."""
 
 
 def folder() -> Path:
@@ -70,8 +74,13 @@ def _describe(value: Any, seen: set[int]) -> Iterator[str]:
         yield value.__qualname__
         if id(value) not in seen:
             seen.add(id(value))
-            for used in _used_by(value):
-                yield from _describe(used, seen)
+            used = list(_used_by(value))
+            first_used = _first_used.setdefault(value, used)
+            if list(map(id, used)) != list(map(id, first_used)):
+                # numba may still hold code with the old values, which must not serve other runs.
+                yield uuid.uuid4().hex
+            for each in used:
+                yield from _describe(each, seen)
     elif isinstance(value, CodeType):
         yield repr((value.co_code, value.co_names, value.co_varnames, value.co_argcount))
         yield from _describe(value.co_consts, seen)

@@ -100,6 +100,18 @@ def load_repeated(array: Array, *index: int) -> Vector:
     _only_compiled("load_repeated")
 
 
+def copy_transposed(
+    target: Array, row: int, column: int, source: Array, top: int, left: int
+) -> None:
+    """Copy and transpose a square of `LANES` rows, which must be inside both matrices."""
+    _only_compiled("copy_transposed")
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Ask for huge pages behind a large new block, which then takes far fewer faults to fill."""
+    _only_compiled("prefer_huge_pages")
+
+
 def rounded(vector: Vector) -> Vector:
     """The nearest whole number in each lane."""
     _only_compiled("rounded")

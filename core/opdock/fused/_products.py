@@ -11,6 +11,7 @@ from opdock.contracts.judging import Array
 from opdock.fused._arrays import clear, empty
 from opdock.fused._language import (
     Vector,
+    copy_transposed,
     inline,
     jit,
     load,
@@ -27,7 +28,7 @@ from opdock.fused._machine import LANES
 TILE_ROWS = 4
 _WIDTH = 3 * LANES
 _DEPTH = 256
-_TRANSPOSE_DEPTH = 32
+_ROWS_AT_ONCE = 8
 _STRIP = 48
 """Columns of a left matrix to transpose at once. With this stride, rows use every cache set."""
 
@@ -94,28 +95,37 @@ def multiply_transposed(result: Array, left: Array, right: Array) -> None:
 
 @jit
 def _pack_share(task: int, tasks: int, packed: Packed, matrix: Array, transpose: bool) -> None:
-    count = _ceiling(packed.depth, _DEPTH) * packed.panels
-    for piece in range(task * count // tasks, (task + 1) * count // tasks):
-        first, panel = piece // packed.panels * _DEPTH, piece % packed.panels
-        depth, column = min(_DEPTH, packed.depth - first), panel * _WIDTH
-        start = (first * packed.panels + panel * depth) * _WIDTH
-        target = packed.values[start : start + depth * _WIDTH]
+    """Pack this task's panels. Either way the matrix is read along its rows."""
+    own = range(task * packed.panels // tasks, (task + 1) * packed.panels // tasks)
+    for first in range(0, packed.depth, _DEPTH):
+        depth = min(_DEPTH, packed.depth - first)
+        size = packed.panels * _WIDTH
+        block = packed.values[first * size : (first + depth) * size]
+        panels = block.reshape(packed.panels, depth, _WIDTH)
         if transpose:
-            _pack_transposed(target, matrix[column : column + _WIDTH], first, depth)
+            for panel in own:
+                _pack_transposed(panels[panel], matrix[panel * _WIDTH :][:_WIDTH], first)
             continue
-        for k in range(depth):
-            for lane in range(0, _WIDTH, LANES):
-                store(load(matrix, first + k, column + lane), target, k * _WIDTH + lane)
+        for top in range(0, depth, _ROWS_AT_ONCE):
+            for panel in own:
+                for k in range(top, min(top + _ROWS_AT_ONCE, depth)):
+                    for lane in range(0, _WIDTH, LANES):
+                        store(
+                            load(matrix, first + k, panel * _WIDTH + lane), panels, panel, k, lane
+                        )
 
 
 @jit
-def _pack_transposed(target: Array, rows: Array, first: int, depth: int) -> None:
+def _pack_transposed(panel: Array, rows: Array, first: int) -> None:
+    whole_depth, whole_rows = len(panel) // LANES * LANES, len(rows) // LANES * LANES
     if len(rows) < _WIDTH:
-        clear(target)
-    for start in range(0, depth, _TRANSPOSE_DEPTH):
-        for row in range(len(rows)):
-            for k in range(start, min(start + _TRANSPOSE_DEPTH, depth)):
-                target[k * _WIDTH + row] = rows[row, first + k]
+        clear(panel.reshape(panel.size))
+    for row in range(0, whole_rows, LANES):
+        for k in range(0, whole_depth, LANES):
+            copy_transposed(panel, k, row, rows, row, first + k)
+    for row in range(len(rows)):
+        for k in range(whole_depth if row < whole_rows else 0, len(panel)):
+            panel[k, row] = rows[row, first + k]
 
 
 @jit
@@ -139,16 +149,15 @@ def _multiply_strips(task: int, tasks: int, result: Array, left: Array, right: P
 def _multiply_block(result: Array, left: _Left, right: Packed, first: int, addend: Array) -> None:
     """The product with the block of `right` that starts at its row `first`."""
     rows, size = len(result), left.depth * _WIDTH
+    if rows == 1:
+        _multiply_row(result, left, right, first, addend)
+        return
     # Between them, the tiles of one panel bring the next panel into the cache.
     ahead_step = _ceiling(_WIDTH, max(1, _ceiling(rows, TILE_ROWS)))
     for panel in range(right.panels):
         start, column = first * right.panels * _WIDTH + panel * size, panel * _WIDTH
         ahead = start + size
         for row in range(0, rows, TILE_ROWS):
-            if row + 1 == rows:
-                sums = _one_row(left, row, right.values, start)
-                _write(result, addend, row, column, sums)
-                continue
             tile = _four_rows(left, row, rows - 1, right.values, start, ahead, ahead_step)
             for offset in range(min(TILE_ROWS, rows - row)):
                 _write(result, addend, row + offset, column, tile[offset])
@@ -163,7 +172,7 @@ def _four_rows(
     left: _Left, row: int, last: int, panel: Array, start: int, ahead: int, ahead_step: int
 ) -> tuple[Sums, Sums, Sums, Sums]:
     """A tile. In place of rows past the last, the last is taken again."""
-    at_a, at_b = row * left.row_step, (row + 1) * left.row_step
+    at_a, at_b = row * left.row_step, min(row + 1, last) * left.row_step
     at_c, at_d = min(row + 2, last) * left.row_step, min(row + 3, last) * left.row_step
     a = b = c = d = (splat(0), splat(0), splat(0))
     for k in range(left.depth):
@@ -176,13 +185,20 @@ def _four_rows(
     return a, b, c, d
 
 
-@inline
-def _one_row(left: _Left, row: int, panel: Array, start: int) -> Sums:
-    sums = splat(0), splat(0), splat(0)
-    for k in range(left.depth):
-        factor = load_repeated(left.values, row * left.row_step + k * left.k_step)
-        sums = _add_products(sums, factor, _panel_row(panel, start + k * _WIDTH))
-    return sums
+@jit
+def _multiply_row(result: Array, left: _Left, right: Packed, first: int, addend: Array) -> None:
+    """`_multiply_block` for one row. It takes two panels at once, to have six independent sums."""
+    block, size = first * right.panels * _WIDTH, left.depth * _WIDTH
+    for panel in range(0, right.panels, 2):
+        at_a, at_b = block + panel * size, block + min(panel + 1, right.panels - 1) * size
+        a = b = (splat(0), splat(0), splat(0))
+        for k in range(left.depth):
+            factor = load_repeated(left.values, k * left.k_step)
+            a = _add_products(a, factor, _panel_row(right.values, at_a + k * _WIDTH))
+            b = _add_products(b, factor, _panel_row(right.values, at_b + k * _WIDTH))
+        # A second panel that does not exist is past the end of the row, and is not written.
+        for offset, sums in enumerate((a, b)):
+            _write(result, addend, 0, (panel + offset) * _WIDTH, sums)
 
 
 @inline

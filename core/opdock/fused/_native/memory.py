@@ -1,12 +1,17 @@
 """Raw memory, for the code that talks to C libraries. Addresses are plain integers."""
 
+import sys
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from opdock.fused._native.primitives import INT64, private_primitive
+from opdock.fused import _language
+from opdock.fused._native.primitives import INT32, INT64, call, primitive, private_primitive
+
+_HUGE_PAGE = 1 << 21
+_MADV_HUGEPAGE = 14
 
 ADDRESS, C_INT, VOID = types.intp, types.int32, types.void
 
@@ -62,6 +67,20 @@ def take_ticket(address: Any) -> Any:
         return builder.atomic_rmw("add", _word(builder, values[0], INT64(0)), INT64(1), "monotonic")
 
     return types.int64, emit
+
+
+@primitive(_language.prefer_huge_pages)
+def _prefer_huge_pages(address: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, values: Any) -> None:
+        if sys.platform != "linux":
+            return
+        with builder.if_then(builder.icmp_signed(">=", values[1], INT64(2 * _HUGE_PAGE))):
+            whole_pages = INT64(-_HUGE_PAGE)
+            start = builder.and_(builder.add(values[0], INT64(_HUGE_PAGE - 1)), whole_pages)
+            stop = builder.and_(builder.add(*values), whole_pages)
+            call(builder, "madvise", INT32, start, builder.sub(stop, start), INT32(_MADV_HUGEPAGE))
+
+    return types.none, emit
 
 
 def _word(builder: Any, address: Any, index: Any) -> Any:

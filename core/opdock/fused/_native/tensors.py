@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
-from opdock.fused._language import jit, require
+from opdock.fused._language import jit, prefer_huge_pages, require
 from opdock.fused._native.failures import (
     CODE_OFFSET,
     MESSAGE_OFFSET,
@@ -152,6 +152,7 @@ def new_output(frame: Frame, slot: int, dtype: int, shape: int, rank: int) -> in
         tensor = _allocate_output(frame.context, index, dtype, shape, rank, size, frame.status)
         _check_status(frame)
     write_word(frame.tensors, slot, tensor)
+    prefer_huge_pages(_data(tensor), size)
     return tensor
 
 

@@ -1,7 +1,7 @@
 """The vector type, and the machine code of its operations."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -232,6 +232,42 @@ def _store(vector: Any, *kinds: Any) -> Any:
 
     is_valid = vector == VECTOR and _starts_vector(*kinds) and kinds[0].mutable
     return (types.none, emit) if is_valid else None
+
+
+@primitive(_language.copy_transposed)
+def _copy_transposed(*kinds: Any) -> Any:
+    def emit(context: Any, builder: Any, values: Any) -> None:
+        def row_addresses(kinds: Any, array: Any, row: Any, column: Any) -> Iterator[Any]:
+            for offset in range(LANES):
+                index = builder.add(row, row.type(offset)), column
+                place = _Place(context, builder, kinds, [array, *index])
+                place.check_bounds(LANES)
+                yield place.vector
+
+        rows = [builder.load(at, align=_ALIGNMENT) for at in row_addresses(kinds[3:], *values[3:])]
+        targets = row_addresses(kinds[:3], *values[:3])
+        for row, at in zip(_transposed(builder, rows), targets, strict=True):
+            builder.store(row, at, align=_ALIGNMENT)
+
+    is_valid = _starts_vector(*kinds[:3]) and _starts_vector(*kinds[3:]) and kinds[0].mutable
+    return (types.none, emit) if is_valid else None
+
+
+def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    """Swap the two off-diagonal quarters of the square, then those of each quarter, and so on."""
+    size = LANES // 2
+    while size:
+        # In a shuffle, the lanes of the second vector are numbered from LANES on.
+        upper = [LANES + lane - size if lane & size else lane for lane in range(LANES)]
+        lower = [LANES + lane if lane & size else lane + size for lane in range(LANES)]
+        rows = [
+            builder.shuffle_vector(
+                rows[row & ~size], rows[row | size], _INTEGERS(lower if row & size else upper)
+            )
+            for row in range(LANES)
+        ]
+        size //= 2
+    return rows
 
 
 @primitive(_language.prefetch)
