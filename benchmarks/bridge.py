@@ -27,11 +27,11 @@ def rows() -> Iterator[Row]:
             seconds = interleave(
                 {"bridged": lambda: bridged(**inputs), "built": lambda: built(**inputs)}
             )
-        work = f"Bridged CudnnRNNV3 at {STEPS, BATCH, FEATURES, UNITS}, {mode}"
-        return compare(work, seconds["bridged"], "the builder's call", seconds["built"], target=1.2)
+        work = f"tf.raw_ops.CudnnRNNV3 at {STEPS, BATCH, FEATURES, UNITS}, {mode}"
+        return compare(work, seconds["bridged"], "the fused builder", seconds["built"])
 
     # `tf.function` would pass a raw op its arguments by position, which it refuses.
-    calls = (lambda **given: tf.raw_ops.CudnnRNNV3(**given)), CudnnRNNV3().call
+    calls = (lambda **given: tf.raw_ops.CudnnRNNV3(**given)), CudnnRNNV3().using("fused").call
     yield row("eagerly", *calls)
     yield row("in a tf.function", *(tf.function(call, autograph=False) for call in calls))
 

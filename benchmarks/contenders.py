@@ -1,5 +1,6 @@
 """One recurrent workload, as each framework runs it. Training takes the gradients of all inputs."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +16,9 @@ from opdock_lstm import BlockLSTM
 
 Step = Callable[[], object]
 
+PRODUCT_SIZE = 1536
+PRODUCT_FLOPS = 2 * PRODUCT_SIZE**3
+
 
 @dataclass(frozen=True)
 class Case:
@@ -29,8 +33,10 @@ class Case:
     ragged: bool = False
 
     @property
-    def is_plain(self) -> bool:
-        return self.layers == 1 and not self.bidirectional and not self.ragged
+    def flops(self) -> int:
+        """Of the matrix products of one layer. The backward pass takes twice as many again."""
+        weights = (self.features + self.units) * self.units * (4 if self.mode == "lstm" else 3)
+        return 2 * self.steps * self.batch * weights * (3 if self.training else 1)
 
     @property
     def directions(self) -> int:
@@ -50,11 +56,12 @@ class Case:
         return np.random.default_rng(0).permutation(spread)
 
 
-def cudnn(case: Case) -> Step:
+def cudnn(case: Case, kernel: str) -> Step:
     direction = "bidirectional" if case.bidirectional else "unidirectional"
     sizes = {"num_layers": case.layers, "num_units": case.units, "input_size": case.features}
     params = _weight(Layout(**sizes, rnn_mode=case.mode, direction=direction).size)
     op = CudnnRNNV3(rnn_mode=case.mode, direction=direction, is_training=case.training)
+    op = op.using(kernel)
     zeros = tf.zeros([case.layers * case.directions, case.batch, case.units])
 
     def layer(x: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
@@ -64,8 +71,8 @@ def cudnn(case: Case) -> Step:
     return _in_function(case, layer, [params], case.x(), case.upstream())
 
 
-def block_lstm(case: Case, kernel: str | None = None) -> Step:
-    op = BlockLSTM(cell_clip=-1).using(kernel) if kernel else BlockLSTM(cell_clip=-1)
+def block_lstm(case: Case, kernel: str) -> Step:
+    op = BlockLSTM(cell_clip=-1).using(kernel)
     w, b = _weight(case.features + case.units, 4 * case.units), _weight(4 * case.units)
     peepholes = dict.fromkeys(("wci", "wcf", "wco"), tf.zeros([case.units]))
     state = dict.fromkeys(("cs_prev", "h_prev"), tf.zeros([case.batch, case.units]))
@@ -100,6 +107,38 @@ def torch_layer(case: Case) -> Step:
     if case.training:
         return lambda: torch.autograd.grad(forward(), [x, *module.parameters()], upstream)
     return torch.inference_mode()(forward)
+
+
+def onnx_lstm(case: Case) -> Step:
+    """Inference only. The weights are constants, which ONNX Runtime packs once."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It must be set before the import.
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    gates = 4 * case.units
+    shapes = {"w": (1, gates, case.features), "r": (1, gates, case.units), "b": (1, 2 * gates)}
+    x = case.x()
+    graph = helper.make_graph(
+        [helper.make_node("LSTM", ["x", *shapes], ["y"], hidden_size=case.units)],
+        "lstm",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(0.03 * _normal(*shape), name) for name, shape in shapes.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    # Its threads would otherwise spin on into the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    return lambda: session.run(None, {"x": x})
+
+
+def large_product() -> Step:
+    """As near to the machine's peak as a library gets."""
+    matrix = torch.tensor(_normal(PRODUCT_SIZE, PRODUCT_SIZE))
+    return lambda: matrix @ matrix
 
 
 def _in_function(

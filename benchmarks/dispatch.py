@@ -25,7 +25,7 @@ def rows() -> Iterator[Row]:
         {"ours": lambda: cell.call(**inputs), "raw": lambda: tf.raw_ops.LSTMBlockCell(**inputs)}
     )
     work = "Eager call of a tiny LSTMBlockCell, native kernel"
-    yield compare(work, seconds["ours"], "tf.raw_ops", seconds["raw"], target=1.3)
+    yield compare(work, seconds["ours"], "tf.raw_ops", seconds["raw"])
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
-"""AMSGrad against TensorFlow's kernel and torch's, and sparse steps against the table's size."""
+"""Dense updates against TensorFlow's and torch's, and sparse steps against the table's size."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
 import torch
 from harness import Row, compare, interleave, show
 
+import opdock
 from opdock_optimizers import ResourceApplyAdamWithAmsgrad, ResourceSparseApplyAdagrad
+from opdock_optimizers.fused import FUSE_FROM
 
 PARAMETERS = 4_000_000
 SMALL_TABLE, LARGE_TABLE, WIDTH, INDICES = 100_000, 10_000_000, 8, 1024
@@ -38,19 +41,37 @@ def dense_rows() -> Iterator[Row]:
     grad = np.random.default_rng(0).standard_normal(PARAMETERS, np.float32)
     seconds = interleave(
         {
+            "fused": amsgrad("fused", grad, jit_compile=False),
             "portable": amsgrad("portable", grad, jit_compile=True),
             "native": amsgrad("native", grad, jit_compile=False),
             "torch": fused_adam(grad),
         }
     )
-    work, peer = "AMSGrad, 4 million parameters", "torch's fused Adam"
-    portable = f"{work}, portable under XLA"
-    yield compare(portable, seconds["portable"], "the native kernel", seconds["native"], 1.0)
-    yield compare(portable, seconds["portable"], peer, seconds["torch"])
-    fastest = min(("portable", "native"), key=lambda kernel: np.median(seconds[kernel]))
-    yield compare(
-        f"{work}, fastest kernel ({fastest})", seconds[fastest], peer, seconds["torch"], 1.3
-    )
+    for kernel, label in (
+        ("fused", "fused"),
+        ("portable", "portable under XLA"),
+        ("native", "TensorFlow's kernel"),
+    ):
+        work = f"AMSGrad, 4 million parameters, {label}"
+        ours, theirs = seconds[kernel], seconds["torch"]
+        yield compare(work, ours, "torch's fused Adam", theirs, headline=kernel == "fused")
+
+
+def default_rows() -> Iterator[Row]:
+    """Each fused kernel at the smallest size at which eager calls get it."""
+    for kernel in opdock.default_registry().kernels():
+        if kernel.name == "fused" and kernel.op_name.startswith("ResourceApply"):
+            op = getattr(opdock.ops, kernel.op_name)
+            inputs = {name: tf.constant(0.5) for name in op.schema.input_args}
+            inputs["grad"] = tf.ones(FUSE_FROM)
+            for name, arg in op.schema.input_args.items():
+                if arg.resource:
+                    inputs[name] = tf.Variable(tf.fill([FUSE_FROM], 0.25 if name == "mg" else 1.0))
+            seconds = interleave(
+                {name: partial(op().using(name).call, **inputs) for name in ("fused", "native")}
+            )
+            work = f"{kernel.op_name}, {FUSE_FROM:,} parameters, eagerly, fused"
+            yield compare(work, seconds["fused"], "TensorFlow's kernel", seconds["native"])
 
 
 def sparse_adagrad(height: int) -> dict[str, Step]:
@@ -79,11 +100,12 @@ def sparse_rows() -> Iterator[Row]:
     for mode in small:
         seconds = interleave({"small": small[mode], "large": large[mode]})
         work = f"Portable sparse Adagrad, 10 million rows, {mode}"
-        yield compare(work, seconds["large"], "100,000 rows", seconds["small"], 1.5)
+        yield compare(work, seconds["large"], "100,000 rows", seconds["small"])
 
 
 def rows() -> Iterator[Row]:
     yield from dense_rows()
+    yield from default_rows()
     yield from sparse_rows()
 
 

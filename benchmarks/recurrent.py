@@ -1,81 +1,111 @@
-"""The default recurrent kernels in a plain tf.function, against Keras, torch and TensorFlow."""
+"""The recurrent kernels in a tf.function, against torch, ONNX Runtime, Keras and TensorFlow."""
 
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 
-from contenders import Case, block_lstm, cudnn, keras_layer, torch_layer
+from contenders import (
+    PRODUCT_FLOPS,
+    Case,
+    Step,
+    block_lstm,
+    cudnn,
+    keras_layer,
+    large_product,
+    onnx_lstm,
+    torch_layer,
+)
 from harness import Row, compare, geometric_mean, interleave, show
 
 SIZES = [(100, 32, 128, 256), (200, 1, 64, 128), (50, 64, 512, 512)]
-PASSES = {False: "forward", True: "forward with backward"}
+PASSES = {False: "forward", True: "forward and backward"}
+PRODUCT = "a large matrix product"
+
+CONTENDERS: Mapping[str, Callable[[Case], Step]] = {
+    "fused CudnnRNNV3": partial(cudnn, kernel="fused"),
+    "portable CudnnRNNV3": partial(cudnn, kernel="portable"),
+    "fused BlockLSTM": partial(block_lstm, kernel="fused"),
+    "portable BlockLSTM": partial(block_lstm, kernel="portable"),
+    "TensorFlow's BlockLSTM": partial(block_lstm, kernel="native"),
+    "torch": torch_layer,
+    "Keras": keras_layer,
+    "ONNX Runtime": onnx_lstm,
+    PRODUCT: lambda case: large_product(),
+}
+FUSED = "fused CudnnRNNV3"
 
 
-def timed(case: Case) -> dict[str, list[float]]:
-    work = {"CudnnRNNV3": cudnn(case), "torch": torch_layer(case)}
-    if case.is_plain:
-        work["Keras"] = keras_layer(case)
-        if case.mode == "lstm":
-            work["BlockLSTM"] = block_lstm(case)
-    return interleave(work)
+def rows_of(model: str, pairs: list[tuple[str, str]], **settings: object) -> Iterator[Row]:
+    """A row for each pair of our contender and a peer, as the mean over all sizes."""
+    cases = [Case(*size, **settings) for size in SIZES]
+    names = dict.fromkeys(name for pair in pairs for name in pair)
+    timed = [interleave({name: CONTENDERS[name](case) for name in names}) for case in cases]
+    for ours, peer in pairs:
+        work = f"{model}, {PASSES[cases[0].training]}, {ours}"
+        if peer == PRODUCT:
+            yield efficiency(work, cases, timed, ours)
+            continue
+        headline = ours == FUSED and peer != "Keras"
+        yield geometric_mean([compare(work, t[ours], peer, t[peer], headline) for t in timed])
 
 
-def at_each_size(
-    work: str, seconds: list[dict[str, list[float]]], ours: str, peer: str
-) -> list[Row]:
-    return [
-        compare(f"{work}, {size}", times[ours], peer, times[peer])
-        for size, times in zip(SIZES, seconds, strict=True)
+def efficiency(work: str, cases: list[Case], timed: list[dict[str, list[float]]], ours: str) -> Row:
+    """Our time for each operation, against that of a large matrix product."""
+    rows, shares = [], []
+    for case, seconds in zip(cases, timed, strict=True):
+        at_full_speed = [each * case.flops / PRODUCT_FLOPS for each in seconds[PRODUCT]]
+        rows.append(
+            compare(work, seconds[ours], f"the same operations in {PRODUCT}", at_full_speed)
+        )
+        speed = case.flops / statistics.median(seconds[ours]) / 1e9
+        shares.append(f"{speed:.0f} ({1 / rows[-1].ratio:.0%})")
+    return replace(geometric_mean(rows), detail=f"GFLOP/s and share by size: {', '.join(shares)}")
+
+
+def lstm_rows(training: bool) -> Iterator[Row]:
+    pairs = [
+        (FUSED, "torch"),
+        (FUSED, "Keras"),
+        (FUSED, PRODUCT),
+        ("portable CudnnRNNV3", "torch"),
+        ("fused BlockLSTM", "torch"),
+        ("portable BlockLSTM", "torch"),
     ]
+    if not training:
+        pairs.insert(1, (FUSED, "ONNX Runtime"))
+    yield from rows_of("LSTM", pairs, training=training)
 
 
-def summed_up(work: str, rows: list[Row], target: float) -> Iterator[Row]:
-    yield from rows
-    yield geometric_mean(f"**{work}**", rows, target)
+def lstm_inference() -> Iterator[Row]:
+    yield from lstm_rows(training=False)
 
 
-def plain_rows(training: bool) -> Iterator[Row]:
-    passes = PASSES[training]
-    lstm, gru = (
-        [timed(Case(*size, mode=mode, training=training)) for size in SIZES]
-        for mode in ("lstm", "gru")
-    )
-    for work, seconds, ours, target in (
-        (f"CudnnRNNV3 LSTM, {passes}", lstm, "CudnnRNNV3", 1.0 if training else 1.2),
-        (f"BlockLSTM, {passes}", lstm, "BlockLSTM", 1.0 if training else 1.2),
-        (f"CudnnRNNV3 GRU, {passes}", gru, "CudnnRNNV3", 1.0),
-    ):
-        yield from summed_up(work, at_each_size(work, seconds, ours, "torch"), target)
-    against_keras = [
-        row
-        for name, seconds in (("LSTM", lstm), ("GRU", gru))
-        for row in at_each_size(f"CudnnRNNV3 {name}, {passes}", seconds, "CudnnRNNV3", "Keras")
-    ]
-    work = f"CudnnRNNV3 LSTM and GRU, {passes}"
-    yield from summed_up(work, against_keras, 1 / 2.5 if training else 1 / 1.7)
+def lstm_training() -> Iterator[Row]:
+    yield from lstm_rows(training=True)
+    names = ("fused BlockLSTM", "portable BlockLSTM", "TensorFlow's BlockLSTM")
+    seconds = interleave({name: CONTENDERS[name](Case(*SIZES[0], training=True)) for name in names})
+    for ours in names[:2]:
+        work = f"LSTM at {SIZES[0]}, {PASSES[True]}, {ours}"
+        yield compare(work, seconds[ours], names[2], seconds[names[2]])
 
 
-def variant_rows(training: bool) -> Iterator[Row]:
-    for name, settings in (
-        ("two-layer bidirectional LSTM", {"layers": 2, "bidirectional": True}),
+def gru() -> Iterator[Row]:
+    pairs = [(FUSED, "torch"), (FUSED, "Keras"), ("portable CudnnRNNV3", "torch")]
+    for training in PASSES:
+        yield from rows_of("GRU", pairs, mode="gru", training=training)
+
+
+def networks() -> Iterator[Row]:
+    for model, settings in (
+        ("Two-layer bidirectional LSTM", {"layers": 2, "bidirectional": True}),
         ("LSTM with ragged lengths", {"ragged": True}),
     ):
-        work = f"CudnnRNNV3 {name}, {PASSES[training]}"
-        seconds = [timed(Case(*size, training=training, **settings)) for size in SIZES]
-        yield from summed_up(work, at_each_size(work, seconds, "CudnnRNNV3", "torch"), 1.0)
-
-
-def native_row() -> Row:
-    case = Case(*SIZES[0], training=True)
-    seconds = interleave({"ours": block_lstm(case), "native": block_lstm(case, "native")})
-    work = f"BlockLSTM, {PASSES[True]}, {SIZES[0]}"
-    return compare(work, seconds["ours"], "BlockLSTM with BlockLSTMGrad", seconds["native"], 1 / 3)
-
-
-def rows() -> Iterator[Row]:
-    yield native_row()
-    for training in PASSES:
-        yield from plain_rows(training)
-        yield from variant_rows(training)
+        for training in PASSES:
+            for row in rows_of(model, [(FUSED, "torch")], training=training, **settings):
+                yield replace(row, headline=False)
 
 
 if __name__ == "__main__":
-    show(rows())
+    for section in (lstm_inference, lstm_training, gru, networks):
+        show(section())

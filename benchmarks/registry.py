@@ -30,7 +30,6 @@ def rows() -> Iterator[Row]:
         seconds["200"],
         "50 more",
         seconds["50"],
-        target=4,
     )
     seconds = interleave(
         {

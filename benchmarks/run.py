@@ -1,6 +1,12 @@
-"""Runs every benchmark, and rewrites the table and the plot in docs/performance.md."""
+"""Runs benchmarks, and rewrites the figures in docs/performance.md and README.md.
 
+Name some sections to measure only those. The others keep their figures, which results.json holds.
+"""
+
+import argparse
+import dataclasses
 import importlib
+import json
 import multiprocessing
 import os
 import platform
@@ -8,58 +14,115 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from harness import Row, show
 
 HERE = Path(__file__).parent
+RESULTS = HERE / "results.json"
+README = HERE.parent / "README.md"
 PAGE = HERE.parent / "docs" / "performance.md"
 PLOT = HERE.parent / "docs" / "images" / "performance.svg"
 FIGURES = re.compile(r"(?s)(<!-- figures -->\n).*(<!-- /figures -->)")
 
 
+class Section(NamedTuple):
+    title: str
+    script: str
+    function: str = "rows"
+
+
+SECTIONS = {
+    "lstm_inference": Section("LSTM inference", "recurrent", "lstm_inference"),
+    "lstm_training": Section("LSTM training", "recurrent", "lstm_training"),
+    "gru": Section("GRU", "recurrent", "gru"),
+    "networks": Section("Several layers, and ragged lengths", "recurrent", "networks"),
+    "scaling": Section("Longer sequences", "scaling"),
+    "optimizers": Section("Optimizers", "optimizers"),
+    "tpu_embedding": Section("The TPU embedding emulator", "tpu_embedding"),
+    "bridge": Section("Raw ops under opdock run", "bridge"),
+    "first_use": Section("Compiling a fused kernel", "first_use"),
+    "dispatch": Section("The cost of a builder's call", "dispatch"),
+    "registry": Section("Many plugins", "registry"),
+}
+
+
 def main() -> None:
-    scripts = [path.stem for path in sorted(HERE.glob("*.py")) if "\ndef rows(" in path.read_text()]
-    # A process each, since some scripts change TensorFlow's devices or kernels for good.
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        measured = dict(zip(scripts, pool.map(_measure, scripts), strict=True))
-    figures = "\n\n".join([_machine(), *(_table(name, rows) for name, rows in measured.items())])
-    PAGE.write_text(FIGURES.sub(lambda m: f"{m[1]}{figures}\n{m[2]}", PAGE.read_text()))
-    _plot([row for rows in measured.values() for row in rows if row.target])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    chosen = parser.parse_args().sections or list(SECTIONS)
+    if unknown := [name for name in chosen if name not in SECTIONS]:
+        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+    # A process each, since some sections change TensorFlow's devices or kernels for good.
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        for name, rows in zip(chosen, pool.map(measure, chosen), strict=True):
+            record(name, rows)
+    write_figures()
 
 
-def _measure(script: str) -> list[Row]:
-    rows = list(importlib.import_module(script).rows())
+def measure(name: str) -> list[Row]:
+    section = SECTIONS[name]
+    rows = list(getattr(importlib.import_module(section.script), section.function)())
     show(rows)
     return rows
+
+
+def record(name: str, rows: list[Row]) -> None:
+    def rounded(row: Row) -> dict[str, object]:
+        fields = dataclasses.asdict(row).items()
+        return {
+            key: round(value, 3) if isinstance(value, float) else value for key, value in fields
+        }
+
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    results[name] = {"machine": _machine(), "rows": [rounded(row) for row in rows]}
+    RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
+
+
+def write_figures() -> None:
+    results = json.loads(RESULTS.read_text())
+    names = [name for name in SECTIONS if name in results]
+    rows = {name: [Row(**row) for row in results[name]["rows"]] for name in names}
+    machines = dict.fromkeys(results[name]["machine"] for name in names)
+    measured_on = f"Measured on {'; and on '.join(machines)}."
+    _replace_figures(PAGE, "\n\n".join([measured_on, *(_table(n, rows[n]) for n in names)]))
+
+    headlines = [row for name in names for row in rows[name] if row.headline]
+    lines = ["| Work | Peer | Our time / the peer's |", "|---|---|---|"]
+    lines += [f"| {row.work} | {row.peer} | {row.ratio:.2f} |" for row in headlines]
+    _replace_figures(README, "\n".join(lines))
+    _plot(headlines)
+
+
+def _replace_figures(page: Path, figures: str) -> None:
+    text, count = FIGURES.subn(lambda m: f"{m[1]}\n{figures}\n\n{m[2]}", page.read_text())
+    if not count:
+        raise SystemExit(f"{page} lacks the lines <!-- figures --> and <!-- /figures -->")
+    page.write_text(text)
 
 
 def _machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     named = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
-    versions = ", ".join(
-        f"{name} {metadata.version(name)}" for name in ("tensorflow", "keras", "torch")
-    )
+    packages = ("tensorflow", "keras", "numba", "torch", "onnxruntime")
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
     return (
-        f"Measured on {os.cpu_count()} CPU cores ({named[1] if named else platform.machine()}), "
-        f"with Python {platform.python_version()}, {versions}."
+        f"{os.cpu_count()} CPU cores ({named[1] if named else platform.machine()}), "
+        f"with Python {platform.python_version()}, {versions}"
     )
 
 
-def _table(script: str, rows: list[Row]) -> str:
+def _table(name: str, rows: list[Row]) -> str:
     lines = [
-        f"### benchmarks/{script}.py",
+        f"### {SECTIONS[name].title}",
         "",
-        "| Work | Peer | Ratio | Quartiles | Target |",
+        "| Work | Peer | Ratio | Quartiles | Detail |",
         "|---|---|---|---|---|",
     ]
     for row in rows:
-        target = ""
-        if row.target:
-            target = f"{row.target:.2f}, {'met' if row.ratio <= row.target else '**missed**'}"
-        spread = f"{row.low:.2f} to {row.high:.2f}"
-        lines.append(f"| {row.work} | {row.peer} | {row.ratio:.2f} | {spread} | {target} |")
+        spread = "" if row.low == row.high else f"{row.low:.2f} to {row.high:.2f}"
+        lines.append(f"| {row.work} | {row.peer} | {row.ratio:.2f} | {spread} | {row.detail} |")
     return "\n".join(lines)
 
 
@@ -67,26 +130,17 @@ def _plot(rows: list[Row]) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 1.2 + 0.42 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10, 1 + 0.45 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    places = range(len(rows))
-    axes.errorbar(
+    axes.barh(
+        [f"{row.work}\nagainst {row.peer}" for row in rows],
         [row.ratio for row in rows],
-        places,
         xerr=[[row.ratio - row.low for row in rows], [row.high - row.ratio for row in rows]],
-        fmt="o",
-        label="median and quartiles",
     )
-    axes.scatter([row.target for row in rows], places, 160, "black", marker="|", label="target")
-    labels = [f"{row.work.strip('*')}\nagainst {row.peer}" for row in rows]
-    axes.set_yticks(places, labels, fontsize=8)
-    axes.set(xscale="log", xlabel="our time / the peer's time (lower is better)")
-    ticks = [0.125, 0.25, 0.5, 1, 2, 4]
-    axes.set_xticks(ticks, map(str, ticks))
-    axes.minorticks_off()
+    axes.axvline(1, color="black")
+    axes.set(xlabel="our time / the peer's time (lower is better): median and quartiles")
+    axes.tick_params(axis="y", labelsize=8)
     axes.invert_yaxis()
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper right", ncols=2)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "opdock"}):
         figure.savefig(PLOT, metadata={"Date": None})
 

@@ -1,4 +1,4 @@
-"""How CudnnRNNV3's time, memory and compilations grow with the number of steps."""
+"""How the portable CudnnRNNV3's time, memory and compilations grow with the number of steps."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 from contenders import Case, Step, cudnn
-from harness import Row, compare, interleave, show
+from harness import Row, compare, interleave, measured_once, show
 
 from opdock_cudnn import CudnnRNNV3, Layout
 
@@ -22,21 +22,23 @@ def peak_bytes(step: Step) -> int:
     return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
 
 
-def exact(work: str, peer: str, ratio: float) -> Row:
-    return Row(work, peer, ratio, ratio, ratio)
-
-
 def length_rows() -> Iterator[Row]:
     peaks = {}
     for training, name in ((False, "inference"), (True, "training")):
-        short, long = (cudnn(replace(SHORT, steps=n, training=training)) for n in (100, 1000))
+        short, long = (
+            cudnn(replace(SHORT, steps=n, training=training), "portable") for n in (100, 1000)
+        )
         seconds = interleave({"short": short, "long": long})
         yield compare(
-            f"Time of {name}, 1,000 steps", seconds["long"], "100 steps", seconds["short"]
+            f"Time of portable {name}, 1,000 steps", seconds["long"], "100 steps", seconds["short"]
         )
         peaks[name] = peak_bytes(long)
-        yield exact(f"Memory of {name}, 1,000 steps", "100 steps", peaks[name] / peak_bytes(short))
-    yield exact("Memory of inference", "training", peaks["inference"] / peaks["training"])
+        yield measured_once(
+            f"Memory of portable {name}, 1,000 steps", "100 steps", peaks[name] / peak_bytes(short)
+        )
+    yield measured_once(
+        "Memory of portable inference", "training", peaks["inference"] / peaks["training"]
+    )
 
 
 def compilation_row() -> Row:
@@ -59,7 +61,7 @@ def compilation_row() -> Row:
     seconds_for(range(300, 301))
     one_compilation = seconds_for(range(400, 401))
     ratio = seconds_for(range(1, 201)) / one_compilation
-    return exact("200 calls with 200 new lengths", "one call that compiles", ratio)
+    return measured_once("200 portable calls with 200 new lengths", "one call that compiles", ratio)
 
 
 def rows() -> Iterator[Row]:

@@ -87,13 +87,14 @@ def serving(tables: int, rows: int) -> Step:
 
 def rows() -> Iterator[Row]:
     work = f"TPU embedding step, {FEATURES} features, batch {BATCH:,}, dimension {DIMENSION}"
-    for tables, layout, target in ((FEATURES, "a table each", 0.6), (1, "one table", 0.5)):
+    for tables, layout in ((FEATURES, "a table each"), (1, "one table")):
         seconds = interleave({"ours": emulated(tables, 100_000), "peer": serving(tables, 100_000)})
-        yield compare(f"{work}, {layout}", seconds["ours"], PEER, seconds["peer"], target)
+        ours, theirs = seconds["ours"], seconds["peer"]
+        yield compare(f"{work}, {layout}", ours, PEER, theirs, headline=tables == FEATURES)
 
     seconds = interleave({"large": emulated(1, 10_000_000), "small": emulated(1, 100_000)})
     large = f"{work}, one table of 10 million rows"
-    yield compare(large, seconds["large"], "itself on 100,000 rows", seconds["small"], target=1.5)
+    yield compare(large, seconds["large"], "itself on 100,000 rows", seconds["small"])
 
 
 if __name__ == "__main__":
