@@ -61,9 +61,6 @@ _VARIABLE_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "TF_ReleaseVariableInputLockHolder": (None, _P),
 }
 
-PRIORITY = BRIDGED_PRIORITY
-"""Below TensorFlow's default, so that a kernel from a library loaded later is no conflict."""
-
 _STRING_BYTES = 24
 # One type for all sizes, since ctypes would make and cache a class for each.
 _Memory = ctypes.c_char * sys.maxsize
@@ -107,7 +104,8 @@ def register(op: str, types: Mapping[str, int], create: Callable[..., Any], comp
     """Add a CPU kernel. `create` returns a `KernelState`, which the callback `compute` gets."""
     callbacks = _immortal(_Create, create), _Compute(compute)
     builder = library().TF_NewAsyncKernelBuilder(op.encode(), b"CPU", *callbacks, _libc().free)
-    library().TF_KernelBuilder_Priority(builder, PRIORITY)
+    # Below TensorFlow's default, so that a kernel from a library loaded later is no conflict.
+    library().TF_KernelBuilder_Priority(builder, BRIDGED_PRIORITY)
     for attr, dtype in types.items():
         _checked(library().TF_KernelBuilder_TypeConstraint, builder, attr.encode(), dtype)
     _checked(library().TF_RegisterKernelBuilder, b"opdock", builder)
@@ -128,6 +126,7 @@ class KernelState(ctypes.Structure):
     """What one kernel of TensorFlow's owns. It is C memory, so that freeing it needs no Python."""
 
     _fields_ = (("node_id", c_size_t), ("runs", c_int64), ("shortcut", c_size_t))
+    runs: int
     _counting = threading.RLock()
 
     @classmethod
@@ -142,7 +141,7 @@ class KernelState(ctypes.Structure):
     def next_run(self) -> int:
         """Count a run, and give the number of earlier ones."""
         with self._counting:
-            earlier: int = self.runs
+            earlier = self.runs
             self.runs = earlier + 1
         return earlier
 

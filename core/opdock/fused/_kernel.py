@@ -14,7 +14,7 @@ from opdock.declaration.autograph import unconverted
 from opdock.declaration.op import Op
 from opdock.errors import NoKernelError, SchemaError
 from opdock.fused import _cache, _language, _machine
-from opdock.fused._op_kernel import Arguments, OpKernel
+from opdock.fused._op_kernel import Arguments, CompiledFunction, OpKernel
 from opdock.fused._signature import Parameter, Signature, Variable
 
 Gradient: TypeAlias = Callable[[Any, Any, Any], Mapping[str, Any]]
@@ -75,7 +75,8 @@ class Function:
         inputs by name. It may pass tensors on but not compute with them, since the bridge uses it
         to run this function directly on the op's nodes.
         """
-        return OpKernel(self, op, arguments)
+        function = CompiledFunction(self._signature, self._run, self._loaded_address)
+        return OpKernel(function, op, arguments)
 
     def load(self) -> None:
         """Compile this now if need be, and register its op, which a saved graph may hold."""

@@ -1,20 +1,26 @@
 """A compiled function as the kernel of a declared op, for builders and for the bridge."""
 
 import ctypes
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opdock.declaration.autograph import unconverted
 from opdock.declaration.op import Op
-
-if TYPE_CHECKING:
-    from opdock.fused._kernel import Function
+from opdock.fused._signature import Signature
 
 Arguments = Callable[..., Mapping[str, Any]]
 
 _DISCARDED = -1
+
+
+class CompiledFunction(NamedTuple):
+    """What an `OpKernel` needs of a `Function`."""
+
+    signature: Signature
+    run: Callable[[Mapping[str, Any]], tuple[Sequence[Any], Any]]
+    loaded_address: Callable[[], int]
 
 
 class _NodeInput(NamedTuple):
@@ -24,16 +30,17 @@ class _NodeInput(NamedTuple):
 class OpKernel:
     """Called as `tf.raw_ops.<Op>` is. The op's outputs are the function's of the same names."""
 
-    def __init__(self, function: "Function", op: type[Op], arguments: Arguments) -> None:
+    def __init__(self, function: CompiledFunction, op: type[Op], arguments: Arguments) -> None:
         self._function, self._schema, self._arguments = function, op.schema, arguments
+        names = [output.name for output in function.signature.outputs]
+        self._positions = {name: position for position, name in enumerate(names)}
         unconverted(self)
 
     def __call__(self, /, **call: Any) -> Any:
-        flat, returned = self._function._run(self._arguments(**call))
+        flat, returned = self._function.run(self._arguments(**call))
         if not flat:
             return returned
-        result = self._function._result._make(flat)
-        outputs = tuple(getattr(result, name) for name in self._schema.output_args)
+        outputs = tuple(flat[self._positions[name]] for name in self._schema.output_args)
         return outputs[0] if len(outputs) == 1 else outputs
 
     @property
@@ -53,15 +60,15 @@ class OpKernel:
 
         inputs = {name: _NodeInput(index) for index, name in enumerate(self._schema.input_args)}
         arguments = self._arguments(**inputs, **attrs)
-        words = [self._function._loaded_address()]
-        for parameter in self._function._signature.inputs:
+        words = [self._function.loaded_address()]
+        for parameter in self._function.signature.inputs:
             value = arguments[parameter.name]
             if isinstance(value, _NodeInput):
                 words.append(value.position)
             else:
                 words.append(-_registration.constant(np.asarray(value, parameter.declared.dtype)))
         outputs = list(self._schema.output_args)
-        for parameter in self._function._signature.outputs:
+        for parameter in self._function.signature.outputs:
             words.append(outputs.index(parameter.name) if parameter.name in outputs else _DISCARDED)
         array = (ctypes.c_int64 * len(words))(*words)
         linker.keep_forever(array)
