@@ -1,7 +1,7 @@
 """cuDNN's cells. The weights are (W, R, bW, bR) as the buffer stacks them, then a projection."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import tensorflow as tf
 from tensorflow import Tensor
@@ -17,33 +17,52 @@ class _Arranged(NamedTuple):
     q_transposed: Tensor = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Layer:
+    gates: ClassVar[int]
+    skips_input: bool = False
+    """W is empty, and every gate takes x as it is."""
+
+    def _for_each_gate(self, x: Tensor) -> Tensor:
+        return tf.tile(x, [self.gates, 1])
+
+    def _gradients(
+        self, w: Tensor, x: Tensor, h: Tensor, du: Tensor, dv: Tensor
+    ) -> tuple[Tensors, Tensor]:
+        """Of the weights and of x, from those of u = W @ x + bW and v = R @ h + bR."""
+        if self.skips_input:
+            d_w, dx = tf.zeros_like(w), tf.add_n(tf.split(du, self.gates, axis=1))
+        else:
+            d_w, dx = tf.matmul(du, x, transpose_a=True), tf.matmul(du, w)
+        d_r = tf.matmul(dv, h, transpose_a=True)
+        return (d_w, d_r, tf.reduce_sum(du, 0), tf.reduce_sum(dv, 0)), dx
+
+
 @dataclass(frozen=True)
-class _Summed:
+class _Summed(_Layer):
     """The gates need only z = W @ x + bW + R @ h + bR, which is one product."""
 
     def arrange(self, weights: Tensors) -> Tensors:
         w, r, w_bias, r_bias, *q = weights
         bias = tf.expand_dims(w_bias + r_bias, 1)
-        return tf.concat([w, r], 1), bias, tf.transpose(r), *q, *map(tf.transpose, q)
+        w_and_r = r if self.skips_input else tf.concat([w, r], 1)
+        return w_and_r, bias, tf.transpose(r), *q, *map(tf.transpose, q)
 
     def _z(self, arranged: Tensors, x: Tensor, h: Tensor) -> Tensor:
         own = _Arranged(*arranged)
+        if self.skips_input:
+            return self._for_each_gate(x) + tf.matmul(own.w_and_r, h) + own.bias
         return tf.matmul(own.w_and_r, tf.concat([x, h], 0)) + own.bias
 
     def _through_r(self, arranged: Tensors, dz: Tensor) -> Tensor:
         return tf.matmul(_Arranged(*arranged).r_transposed, dz)
 
 
-def _gradients(w: Tensor, x: Tensor, h: Tensor, du: Tensor, dv: Tensor) -> tuple[Tensors, Tensor]:
-    """Of the weights and of x, from those of u = W @ x + bW and v = R @ h + bR."""
-    d_w, d_r = tf.matmul(du, x, transpose_a=True), tf.matmul(dv, h, transpose_a=True)
-    return (d_w, d_r, tf.reduce_sum(du, 0), tf.reduce_sum(dv, 0)), tf.matmul(du, w)
-
-
 @dataclass(frozen=True)
 class Plain(_Summed):
     """h' = relu(z), or tanh(z)."""
 
+    gates = 1
     relu: bool
 
     def step(self, arranged: Tensors, x: Tensor, state: Tensors) -> Tensors:
@@ -60,12 +79,14 @@ class Plain(_Summed):
 
     def gradients(self, weights: Tensors, terms: Tensors) -> tuple[Tensors, Tensor]:
         x, h, dz = terms
-        return _gradients(weights[0], x, h, dz, dz)
+        return self._gradients(weights[0], x, h, dz, dz)
 
 
 @dataclass(frozen=True)
-class Gru:
+class Gru(_Layer):
     """The reset gate acts after the product with R, and on its bias too."""
+
+    gates = 3
 
     def arrange(self, weights: Tensors) -> Tensors:
         w, r, *biases = weights
@@ -73,7 +94,8 @@ class Gru:
 
     def step(self, arranged: Tensors, x: Tensor, state: Tensors) -> Tensors:
         (h,), (w, recurrent, w_bias, r_bias, _) = state, arranged
-        u_r, u_z, u_n = tf.split(tf.matmul(w, x) + w_bias, 3)
+        from_x = self._for_each_gate(x) if self.skips_input else tf.matmul(w, x)
+        u_r, u_z, u_n = tf.split(from_x + w_bias, 3)
         v_r, v_z, v_n = tf.split(tf.matmul(recurrent, h) + r_bias, 3)
         r, z = tf.sigmoid(u_r + v_r), tf.sigmoid(u_z + v_z)
         n = tanh(u_n + r * v_n)
@@ -90,13 +112,14 @@ class Gru:
         return (tf.matmul(arranged[-1], dv) + dh * z,), (x, h, du, dv)
 
     def gradients(self, weights: Tensors, terms: Tensors) -> tuple[Tensors, Tensor]:
-        return _gradients(weights[0], *terms)
+        return self._gradients(weights[0], *terms)
 
 
 @dataclass(frozen=True)
 class Lstm(_Summed):
     """The state is (h, c). A projected h is both the output and the state."""
 
+    gates = 4
     projects: bool
 
     def step(self, arranged: Tensors, x: Tensor, state: Tensors) -> Tensors:
@@ -122,7 +145,7 @@ class Lstm(_Summed):
 
     def gradients(self, weights: Tensors, terms: Tensors) -> tuple[Tensors, Tensor]:
         x, h, dz = terms[:3]
-        weight_grads, dx = _gradients(weights[0], x, h, dz, dz)
+        weight_grads, dx = self._gradients(weights[0], x, h, dz, dz)
         if self.projects:
             weight_grads += (tf.matmul(*terms[3:], transpose_a=True),)
         return weight_grads, dx

@@ -79,16 +79,17 @@ class Network:
         all_matrices = cut(matrices, geometry.stacked_shapes(first=first) * count)
         all_biases = tf.split(biases, 2 * count)
         initial = list(zip(*(tf.unstack(part, count) for part in state), strict=True))
+        skips_input = first and _is(geometry.skips, 1)
         outputs, finals = [], []
         for index in range(count):
             w, r, projection = all_matrices[3 * index : 3 * index + 3]
-            if first and not _is(geometry.skips, 0):
+            if first and not skips_input:
                 w = self._or_identity(w, axis=1)
             weights = (w, r, *all_biases[2 * index : 2 * index + 2])
             if not _is(geometry.projects, 0):
                 weights += (self._or_identity(projection, axis=0),)
             (output,), final = scan(
-                self._cell,
+                self._cell(skips_input),
                 weights,
                 x,
                 initial[index],
@@ -114,12 +115,13 @@ class Network:
             identity = tf.tile(tf.transpose(identity), [geometry.gates, 1])
         return tf.concat([matrix, identity], axis)
 
-    @property
-    def _cell(self) -> Cell:
+    def _cell(self, skips_input: bool) -> Cell:
         mode = self.geometry.rnn_mode
         if mode == "lstm":
-            return cells.Lstm(projects=not _is(self.geometry.projects, 0))
-        return cells.Gru() if mode == "gru" else cells.Plain(relu=mode == "rnn_relu")
+            return cells.Lstm(not _is(self.geometry.projects, 0), skips_input=skips_input)
+        if mode == "gru":
+            return cells.Gru(skips_input=skips_input)
+        return cells.Plain(relu=mode == "rnn_relu", skips_input=skips_input)
 
 
 def sizes(tensor: Tensor) -> Sequence[Any]:
