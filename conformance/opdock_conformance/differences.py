@@ -26,6 +26,8 @@ SEARCHES = 3
 """How many suspect elements are looked for along one direction."""
 DIRECTION_MARGIN = 0.25
 """The share of its tolerance that each element may use before a direction disagrees."""
+TERMS_SHARE = 1 / 16
+"""Where a gradient's terms cancel, its tolerance is relative to this share of their sizes."""
 
 
 class GradientCheck:
@@ -45,8 +47,10 @@ class GradientCheck:
         """Raise `Failure` for a wrong element, or give the number that passed only at a kink."""
         at_kinks = 0
         for index in self._suspects():
-            got, true = self._got[index], self._slope(self._unit(index))
-            allowed = self._allowed(max(abs(true), self._typical))
+            got, terms = self._got[index], self._slope_terms(self._unit(index))
+            true = float(terms.sum())
+            size_of_terms = TERMS_SHARE * float(np.abs(terms).sum())
+            allowed = self._allowed(max(abs(true), self._typical, size_of_terms))
             if abs(got - true) <= allowed:
                 continue
             lowest, highest = self._slopes_nearby(index)
@@ -113,8 +117,12 @@ class GradientCheck:
 
     def _slope(self, direction: Array, at: Mapping[str, Array] | None = None) -> float:
         """The loss's derivative along a direction, by central differences."""
+        return float(self._slope_terms(direction, at).sum())
+
+    def _slope_terms(self, direction: Array, at: Mapping[str, Array] | None = None) -> Array:
+        """What each output element adds to `_slope`."""
         above, below = (self._moved(step * direction, at or {}) for step in (STEP, -STEP))
-        return float(self._loss_changes(above, below).sum()) / (2 * STEP)
+        return self._loss_changes(above, below) / (2 * STEP)
 
     def _slopes_nearby(self, index: int) -> tuple[float, float]:
         """The range of the element's slopes on both sides of a kink, and within rounding of one.
