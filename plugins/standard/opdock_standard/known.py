@@ -10,6 +10,9 @@ VALUES = ("values*", "shapes.empty", "modes.*")
 """The checks that compare outputs with the reference's."""
 GRADIENTS = ("gradients.*", "modes.*")
 """The checks that run a backward pass."""
+BACKWARD = (*GRADIENTS, "state.overlap")
+"""As `GRADIENTS`, for a backward pass that raises or is not repeatable."""
+EVERY_CHECK = ("*",)
 LOW_PRECISION = ("float16", "bfloat16")
 
 _CHECKS_VERSION = 2

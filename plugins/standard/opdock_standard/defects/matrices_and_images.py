@@ -1,0 +1,130 @@
+"""Defects of the CPU's kernels for matrices, transforms, normalisation, losses and images."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opdock_standard.known import BACKWARD, LOW_PRECISION, VALUES, Defects
+
+defects = Defects()
+
+
+Values = Mapping[str, Any]
+
+
+def _sums_within_an_operand(attrs: Values, inputs: Values) -> bool:
+    operands, output = attrs["equation"].split("->")
+    first, _, second = operands.partition(",")
+    is_long = max(each.size for each in inputs["inputs"]) > 64
+    return is_long and bool((set(first) ^ set(second)) - set(output))
+
+
+def _is_cropped(_: Values, inputs: Values) -> bool:
+    input, length = inputs["input"], inputs["fft_length"].item()
+    return bool(input.shape[-1] > (length // 2 + 1 if input.dtype.kind == "c" else length))
+
+
+# Matrices and Fourier transforms.
+
+defects.add(
+    "Svd",
+    "With full matrices that are far from square, even the singular values have no gradient.",
+    sometimes=BACKWARD,
+    attrs={"full_matrices": True},
+    message="svd gradient is not implemented",
+)
+defects.add(
+    "Svd",
+    "The gradient uses the imaginary part of the gradient of s, although s is real.",
+    dtypes=["complex*"],
+    sometimes=["gradients.s"],
+    message="part of the gradient of input",
+)
+
+defects.add(
+    "BatchMatMulV3",
+    "The gradient multiplies tensors of two dtypes with an op that takes only one.",
+    sometimes=BACKWARD,
+    when=lambda attrs, _: attrs["Ta"] != attrs["Tb"],
+    message="InvalidArgumentError|NotFoundError",
+)
+defects.add(
+    "Einsum",
+    "A label that only one operand has is summed in 16 bits, so a long sum stalls.",
+    dtypes=LOW_PRECISION,
+    sometimes=VALUES,
+    when=_sums_within_an_operand,
+    message="tolerance",
+)
+defects.add(
+    "MatrixDiagV3 MatrixDiagPartV3",
+    "The padding value has no gradient.",
+    sometimes=BACKWARD,
+    message=r"the gradient of padding_value from \w+ is 0,",
+)
+defects.add(
+    "RFFT IRFFT",
+    "The gradient fails for an input that the op crops.",
+    sometimes=BACKWARD,
+    when=_is_cropped,
+    message="Incompatible shapes|has shape|Dimensions must be equal",
+)
+
+# Normalisation and losses.
+
+defects.add(
+    "SoftmaxCrossEntropyWithLogits",
+    "The gradient of labels is not summed over the rows that they were broadcast to.",
+    sometimes=BACKWARD,
+    when=lambda _, inputs: inputs["labels"].shape != inputs["features"].shape,
+    message="the gradient of labels has shape",
+)
+defects.add(
+    "SoftmaxCrossEntropyWithLogits",
+    "No gradient flows from backprop to labels.",
+    always=["gradients.backprop"],
+    sometimes=["gradients.sizes", "gradients.empty"],
+    message="the gradient of labels from (loss, )?backprop",
+)
+defects.add(
+    "LRN",
+    "The kernel multiplies by a band matrix, so a NaN or an infinity reaches every channel.",
+    sometimes=["values.special"],
+    when=lambda _, inputs: not np.isfinite(inputs["input"]).all(),
+    message=" is nan,",
+)
+
+# Images.
+
+defects.add(
+    "CropAndResize",
+    "With the method nearest, the boxes get the gradient of bilinear interpolation, and not 0.",
+    sometimes=BACKWARD,
+    attrs={"method": "nearest"},
+    message="the gradient of boxes",
+)
+defects.add(
+    "CropAndResize CropAndResizeGradImage",
+    "Rounding can put the last pixel of a box that ends on the image's edge outside of the image.",
+    sometimes=VALUES,
+    when=lambda _, inputs: bool(np.isin(inputs["boxes"][:, 2:], (0, 1)).any()),
+    message="tolerance",
+)
+defects.add(
+    "CropAndResizeGradImage",
+    "The kernel sums in 16 bits, so a long sum stalls.",
+    dtypes=LOW_PRECISION,
+    sometimes=VALUES,
+    when=lambda _, inputs: inputs["grads"][..., 0].size > 8,
+    message="tolerance",
+)
+
+# Mistaken inputs.
+
+defects.add(
+    "FusedBatchNorm FusedBatchNormV3 FusedBatchNormGrad FusedBatchNormGradV3",
+    "The rank of x is not compared with the data format.",
+    sometimes=["inputs.raw"],
+    when=lambda attrs, inputs: inputs["x"].ndim != len(attrs["data_format"]),
+)

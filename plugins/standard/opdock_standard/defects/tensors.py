@@ -1,0 +1,157 @@
+"""Defects of the CPU's kernels for layouts, gathers, scatters and variables."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opdock_standard.known import BACKWARD, EVERY_CHECK, LOW_PRECISION, VALUES, Defects
+
+defects = Defects()
+
+Values = Mapping[str, Any]
+
+# Layout.
+
+defects.add(
+    "Tile",
+    "The kernel is registered for this dtype, and refuses it.",
+    dtypes=["uint16", "float8_*"],
+    always=["values"],
+    sometimes=["shapes", "values.*"],
+    message="The input data type is not supported",
+)
+defects.add(
+    "TensorStridedSliceUpdate",
+    "The kernel is registered for this dtype, and refuses it.",
+    dtypes=["float8_*"],
+    always=["values"],
+    sometimes=["shapes", "values.*"],
+    message="Unsupported data type",
+)
+defects.add(
+    "Transpose ConjugateTranspose",
+    "A vector of strings that must be copied aborts the process.",
+    dtypes=["string"],
+    sometimes=EVERY_CHECK,
+    when=lambda _, inputs: inputs["x"].ndim == 1,
+)
+defects.add(
+    "SplitV",
+    "With one output, the size -1 is refused.",
+    sometimes=EVERY_CHECK,
+    attrs={"num_split": 1},
+    message="output size: -1",
+)
+defects.add(
+    "SplitV",
+    "The length of the axis is truncated to int8, which gives wrong sizes or an error.",
+    sometimes=VALUES,
+    attrs={"Tlen": "int8"},
+    when=lambda _, inputs: inputs["value"].shape[inputs["split_dim"]] > 127,
+)
+defects.add(
+    "PadV2",
+    "The constant has no gradient.",
+    always=["gradients.output"],
+    sometimes=["gradients.sizes", "gradients.empty"],
+    message=r"the gradient of constant_values from output is 0,",
+)
+defects.add(
+    "MirrorPad MirrorPadGrad",
+    "An empty axis is refused in the mode REFLECT, even with no padding.",
+    sometimes=EVERY_CHECK,
+    message=r"0 (was )?not less than 0",
+)
+defects.add(
+    "SpaceToBatchND BatchToSpaceND",
+    "The shape function refuses a block_shape whose length is unknown.",
+    sometimes=["modes.*"],
+    message="block_shape must have known size",
+)
+
+# Gathers and scatters.
+
+_ND_SCATTERS = (
+    "ScatterNd TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin "
+    "TensorScatterUpdate"
+)
+
+
+def _repeats_often(_: Values, inputs: Values) -> bool:
+    """Whether an index comes more often than a sum in 16 bits can take."""
+    indices = inputs["indices"]
+    rows = indices.reshape(-1, 1 if "resource" in inputs else indices.shape[-1])
+    return bool(np.unique(rows, axis=0, return_counts=True)[1].max(initial=0) > 24)
+
+
+defects.add(
+    "GatherNd ResourceGatherNd",
+    "Empty slices are refused, where Gather returns them.",
+    sometimes=EVERY_CHECK,
+    message="Requested more than 0 entries, but params is empty",
+)
+defects.add(
+    f"{_ND_SCATTERS} ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterNdUpdate",
+    "Empty slices are refused.",
+    sometimes=EVERY_CHECK,
+    message="specified for empty output|Requested more than 0 entries, but params is empty",
+)
+defects.add(
+    "GatherNd",
+    "More than 32,767 int16 indices abort the process.",
+    sometimes=VALUES,
+    attrs={"Tindices": "int16"},
+    when=lambda _, inputs: (
+        max(math.prod(inputs["indices"].shape[:-1]), inputs["params"].size) > 32767
+    ),
+)
+defects.add(
+    f"{_ND_SCATTERS} GatherNd",
+    "The gradient drops bad_indices_policy, and so raises for an index that the op ignores.",
+    sometimes=BACKWARD,
+    attrs={"bad_indices_policy": "IGNORE"},
+    message="does not index into",
+)
+defects.add(
+    "ScatterNd TensorScatterAdd TensorScatterSub ResourceScatterAdd ResourceScatterSub "
+    "ResourceScatterNdAdd ResourceScatterNdSub",
+    "Updates with one index are summed in 16 bits, so a long sum stalls.",
+    dtypes=LOW_PRECISION,
+    sometimes=[*VALUES, "state.steps"],
+    when=_repeats_often,
+    message="tolerance",
+)
+defects.add(
+    "SparseToDense",
+    "The gradient assumes a matrix of indices and a vector of values.",
+    sometimes=BACKWARD,
+    when=lambda _, inputs: inputs["sparse_indices"].ndim < 2 or inputs["sparse_values"].ndim == 0,
+    message="gradient of|InvalidArgumentError|ValueError",
+)
+defects.add(
+    "ResourceGather",
+    "The gradient ignores batch_dims.",
+    sometimes=BACKWARD,
+    when=lambda attrs, _: attrs["batch_dims"] > 0,
+    message="gradient of|InvalidArgumentError|ValueError",
+)
+
+# Mistaken inputs.
+
+defects.add(
+    "ResourceGather",
+    "Batch axes that differ between the variable and the indices abort the process.",
+    sometimes=["inputs.raw"],
+    when=lambda attrs, _: attrs["batch_dims"] > 0,
+)
+defects.add(
+    "ResourceScatterUpdate ResourceScatterAdd ResourceScatterSub ResourceScatterMul "
+    "ResourceScatterDiv ResourceScatterMax ResourceScatterMin",
+    "The shape of the updates is not compared with that of the variable's rows.",
+    sometimes=["inputs.raw"],
+    when=lambda _, inputs: (
+        inputs["updates"].shape not in ((), inputs["indices"].shape + inputs["resource"].shape[1:])
+    ),
+)

@@ -1,0 +1,194 @@
+"""Defects of the CPU's kernels for convolution and pooling."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opdock_standard.known import BACKWARD, EVERY_CHECK, LOW_PRECISION, VALUES, Defects
+from opdock_standard.windows import spatial_part
+
+defects = Defects()
+
+Values = Mapping[str, Any]
+
+CONV_2D = "Conv2D Conv2DBackpropFilter Conv2DBackpropInput"
+CONV_3D = "Conv3D Conv3DBackpropFilterV2 Conv3DBackpropInputV2"
+DEPTHWISE = (
+    "DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput"
+)
+POOL_2D = "AvgPool AvgPoolGrad MaxPool MaxPoolV2 MaxPoolWithArgmax MaxPoolGrad MaxPoolGradV2"
+POOL_3D = "AvgPool3D AvgPool3DGrad MaxPool3D MaxPool3DGrad"
+
+
+def _input_shape(inputs: Values) -> Any:
+    """The shape of the forward op's input, which comes first as a tensor or as its sizes."""
+    name, first = next(iter(inputs.items()))
+    return first.tolist() if name in ("input_sizes", "orig_input_shape") else first.shape
+
+
+def _axes(attrs: Values, inputs: Values) -> list[tuple[int, int, int]]:
+    """For each spatial axis, the input's length, the window's reach and the stride."""
+    given, data_format = {**attrs, **inputs}, attrs.get("data_format", "NHWC")
+    lengths = spatial_part(_input_shape(inputs), data_format)
+    if "filter" in inputs or "filter_sizes" in inputs:
+        sizes = (inputs["filter"].shape if "filter" in inputs else inputs["filter_sizes"])[:-2]
+    else:
+        sizes = spatial_part(given.get("ksize", given.get("ksizes")), data_format)
+    dilations = given.get("dilations", given.get("rates", [1] * len(data_format)))
+    reaches = (np.array(sizes) - 1) * spatial_part(dilations, data_format) + 1
+    strides = spatial_part(given["strides"], data_format)
+    return list(zip(lengths, reaches.tolist(), strides, strict=True))
+
+
+def _has_no_window(attrs: Values, inputs: Values) -> bool:
+    return attrs["padding"] == "VALID" and any(n < reach for n, reach, _ in _axes(attrs, inputs))
+
+
+def _has_empty_output(attrs: Values, inputs: Values) -> bool:
+    return 0 in _input_shape(inputs) or _has_no_window(attrs, inputs)
+
+
+def _leaves_out_the_end(attrs: Values, inputs: Values) -> bool:
+    """Whether SAME windows end two or more before the input does, so padding would be negative."""
+    gaps = ((n - 1) % stride + 1 - reach for n, reach, stride in _axes(attrs, inputs))
+    return attrs["padding"] == "SAME" and max(gaps) >= 2
+
+
+def _overhangs_both_ends(attrs: Values, inputs: Values) -> bool:
+    return attrs["padding"] == "SAME" and any(n + 1 < reach for n, reach, _ in _axes(attrs, inputs))
+
+
+def _has_long_window(attrs: Values, inputs: Values) -> bool:
+    return math.prod(reach for _, reach, _ in _axes(attrs, inputs)) > 24
+
+
+def _has_long_sums(_: Values, inputs: Values) -> bool:
+    return bool(inputs["out_backprop"].size > 64)
+
+
+def _has_near_ties(_: Values, inputs: Values) -> bool:
+    return bool((np.diff(np.unique(inputs["orig_input"].astype(float))) < 1e-5).any())
+
+
+def _is_dilated(attrs: Values, _: Values) -> bool:
+    return bool(max(attrs["dilations"]) > 1)
+
+
+defects.add(
+    f"{CONV_2D} {CONV_3D} {DEPTHWISE} {POOL_2D} {POOL_3D} ExtractImagePatches",
+    "The shape function refuses a window larger than its input, where the kernel gives no output.",
+    sometimes=["shapes.inferred", "placement.graph", "modes.*"],
+    message="Negative dimension size",
+)
+_EMPTY = "With an empty output, the gradient kernel leaves its result uninitialised, or crashes."
+defects.add(
+    "Conv2DBackpropFilter Conv2DBackpropInput Conv3DBackpropFilterV2 Conv3DBackpropInputV2 "
+    "DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput "
+    "AvgPoolGrad AvgPool3DGrad MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad",
+    _EMPTY,
+    sometimes=EVERY_CHECK,
+    when=_has_empty_output,
+)
+defects.add(
+    "Conv2D Conv3D DepthwiseConv2dNative AvgPool AvgPool3D MaxPool MaxPoolV2 MaxPool3D "
+    "MaxPoolWithArgmax ExtractImagePatches",
+    _EMPTY,
+    sometimes=BACKWARD,
+    when=_has_empty_output,
+)
+defects.add(
+    "MaxPoolWithArgmax",
+    "An empty input is refused, where MaxPool takes it.",
+    sometimes=["shapes.empty"],
+    message="must not be empty",
+)
+defects.add(
+    "BiasAddGrad Conv2DBackpropFilter Conv2DBackpropInput Conv3DBackpropFilterV2 "
+    "Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput",
+    "The kernel sums in 16 bits, so a long sum stalls.",
+    dtypes=LOW_PRECISION,
+    sometimes=VALUES,
+    when=_has_long_sums,
+    message="tolerance",
+)
+defects.add(
+    "AvgPool",
+    "The kernel sums in 16 bits, so the sum of a large window stalls.",
+    dtypes=LOW_PRECISION,
+    sometimes=[*VALUES, "gradients.*"],
+    when=_has_long_window,
+    message="tolerance",
+)
+defects.add(
+    f"{CONV_3D} {POOL_3D}",
+    "Where SAME padding would be negative, the windows are shifted in place of starting at 0.",
+    sometimes=EVERY_CHECK,
+    when=_leaves_out_the_end,
+    message="tolerance",
+)
+defects.add(
+    "AvgPoolGrad AvgPool3DGrad",
+    "A window that overhangs both ends of the input is divided by too large a count.",
+    sometimes=EVERY_CHECK,
+    when=_overhangs_both_ends,
+    message="tolerance",
+)
+defects.add(
+    "AvgPool AvgPool3D",
+    "In the gradient, a window that overhangs both ends is divided by too large a count.",
+    sometimes=BACKWARD,
+    when=_overhangs_both_ends,
+    message="gradient of",
+)
+defects.add(
+    DEPTHWISE,
+    "The gradient kernels ignore dilations.",
+    sometimes=BACKWARD,
+    when=_is_dilated,
+    message="gradient of",
+)
+defects.add(
+    "DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput",
+    "The kernel ignores dilations.",
+    sometimes=EVERY_CHECK,
+    when=_is_dilated,
+    message="tolerance",
+)
+defects.add(
+    "Conv2DBackpropFilter Conv3DBackpropFilterV2",
+    "The kernel multiplies by zeros that it inserts, so a NaN or an infinity reaches other taps.",
+    sometimes=["values.special"],
+    when=lambda _, inputs: not np.isfinite(inputs["input"]).all(),
+    message=" is nan,",
+)
+defects.add(
+    "MaxPool MaxPoolV2 MaxPool3D MaxPoolWithArgmax",
+    "The maximum of a window that holds only -inf is the lowest finite number.",
+    sometimes=["values.special"],
+    message=r"is -[\d.e+]+, expected -inf",
+)
+defects.add(
+    "MaxPool3DGrad",
+    "Every element within 1e-5 of its window's maximum gets the gradient.",
+    sometimes=[*VALUES, "gradients.*"],
+    when=_has_near_ties,
+    message="tolerance",
+)
+defects.add(
+    "MaxPoolGrad",
+    "Its gradient op does not take explicit padding.",
+    sometimes=BACKWARD,
+    attrs={"padding": "EXPLICIT"},
+    message="not in the list of allowed values|not in: ",
+)
+
+# Mistaken inputs.
+
+defects.add(
+    "AvgPoolGrad",
+    "A gradient of another shape than the pooling's output is not refused, and corrupts memory.",
+    sometimes=["inputs.raw"],
+    when=lambda _, inputs: inputs["grad"].ndim == 4,
+)

@@ -1,0 +1,50 @@
+"""Discrete Fourier transforms over the last axes."""
+
+import numpy as np
+
+from opdock import Array
+from opdock.testing import FINITE, Draw, Normwise, Sample, Samples
+from opdock_standard.family import Family
+
+family = Family("Fourier")
+
+TRANSFORMS = Normwise(16)
+PADDED_IN_PYTHON = "the kernel does not pad its input, which tf.signal does for it"
+
+
+def signals(axes: int, longest: int = 2**17) -> Samples:
+    def samples(draw: Draw) -> Sample:
+        """Batches of rank 0 to 3, and any lengths, primes among them."""
+        shape = draw.shape(max_rank=3) + [draw.size(1, longest) for _ in range(axes)]
+        return {"input": draw.array("input", shape, FINITE)}
+
+    return samples
+
+
+family.add("FFT", lambda input: np.fft.fft(input), signals(1), TRANSFORMS)
+family.add("IFFT", lambda input: np.fft.ifft(input), signals(1), TRANSFORMS)
+family.add("FFT2D", lambda input: np.fft.fft2(input), signals(2, longest=1031), TRANSFORMS)
+
+
+def real_signals(draw: Draw) -> Sample:
+    """Batches of rank 0 to 3, and even and odd lengths, which may crop or pad the input."""
+    batch, length = draw.shape(max_rank=3), draw.size(1)
+    is_inverse = draw.schema.name == "IRFFT"
+    needed = length // 2 + 1 if is_inverse else length
+    given = max(needed + draw.choice([0, 0, 0, 0, 1, 3, -1]), 1)
+    if given < needed:
+        draw.optional(PADDED_IN_PYTHON)
+    input = draw.array("input", [*batch, given], FINITE)
+    if is_inverse:  # The spectrum of a real signal is real at 0, and at half the sampling rate.
+        input.imag[..., 2 * np.arange(given) % length == 0] = 0
+    return {"input": input, "fft_length": [length]}
+
+
+@family.spec("RFFT", samples=real_signals, compare=TRANSFORMS)
+def rfft(input: Array, fft_length: Array) -> Array:
+    return np.fft.rfft(input, fft_length.item())
+
+
+@family.spec("IRFFT", samples=real_signals, compare=TRANSFORMS)
+def irfft(input: Array, fft_length: Array) -> Array:
+    return np.fft.irfft(input, fft_length.item())
