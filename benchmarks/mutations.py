@@ -1,0 +1,145 @@
+"""Measures the share of mechanically changed kernels that the quick profile catches.
+
+    python benchmarks/mutations.py [--plugin P]... [--every N] [--seed S]
+
+Each op's right kernel is changed in the ways of `mutants.py`, in its first dtype. A mutant is
+caught if a check of shapes, values or gradients fails that the unchanged kernel passes.
+
+A mutant that is not caught is equivalent only if `equivalents.py` gives a reason why it computes
+the same as the kernel. All others count as survivors, also where no case showed a difference.
+"""
+
+import argparse
+import collections
+import sys
+from dataclasses import dataclass
+
+from equivalents import why_equivalent
+from mutants import Mutant, mutants
+
+import opdock
+from opdock import Kernel, Registry
+from opdock_conformance import devices
+from opdock_conformance.assignment import Assignment
+from opdock_conformance.judge import Judge
+from opdock_conformance.options import Options, selects_check
+from opdock_conformance.planning import plan
+from opdock_conformance.results import Task
+from opdock_conformance.subjects import Subjects
+
+PLUGINS = ("lstm", "optimizers", "cudnn", "standard")
+ANY_FAILURE = opdock.ExpectedFailure("*", "*", "*", "A mutant's failure need not be shrunk.")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    op: str
+    mutant: Mutant
+    is_caught: bool
+    equivalent_because: str | None
+
+
+class Switch:
+    """A plugin with one kernel for each op, whose function can be exchanged."""
+
+    def __init__(self, bases: list[Kernel]) -> None:
+        self.current = bases[0].fn
+        self._bases = bases
+
+    @opdock.hookimpl
+    def opdock_kernels(self) -> list[Kernel]:
+        return [
+            Kernel(base.op, self._run, name="mutant", dtypes=base.dtypes) for base in self._bases
+        ]
+
+    def _run(self, **call: object) -> object:
+        # Compiling for each new shape would take most of the time.
+        with opdock.without_xla():
+            return self.current(**call)
+
+
+def measure(plugins: list[str], every: int, seed: int) -> list[Outcome]:
+    """The outcomes for every `every`th op of the plugins."""
+    devices.configure()
+    bases = [
+        kernel for plugin in plugins for kernel in _right_kernels(plugin)[seed % every :: every]
+    ]
+    switch = Switch(bases)
+    registry = Registry([*opdock.installed_plugins(), switch])
+    subjects = Subjects(registry, Options(seed=seed))
+    outcomes = []
+    for base in bases:
+        spec, tasks = registry.spec(base.op_name), _tasks(registry, base)
+        print(base.op_name, end=" ", file=sys.stderr, flush=True)
+        for mutant in mutants(subjects.of_task(tasks[0].model_copy(update={"kernel": base.name}))):
+            if reason := why_equivalent(spec, mutant):
+                outcomes.append(Outcome(base.op_name, mutant, False, reason))
+                continue
+            switch.current = mutant
+            is_caught = _is_caught(subjects, _in_order(tasks, mutant), switch, base)
+            outcomes.append(Outcome(base.op_name, mutant, is_caught, None))
+    return outcomes
+
+
+def _right_kernels(plugin: str) -> list[Kernel]:
+    """The portable kernel of each declared op, and TensorFlow's own of each op by name."""
+    registry = opdock.default_registry()
+    declared = [op.schema.name for op in registry.ops(plugin)]
+    named = [op for op, (owner, _) in registry.named_specs().items() if owner.name == plugin]
+    return [
+        *(registry.resolve(op, name="portable") for op in declared),
+        *(registry.resolve(op, name="native") for op in named),
+    ]
+
+
+def _tasks(registry: Registry, base: Kernel) -> list[Task]:
+    """The eager checks of results in the first dtype, as tasks of the mutant."""
+    checks = ("shape?", "shapes.empty", "values", "gradients", "state.steps")
+    planned = plan(registry, Options(ops=(base.op_name,), kernels=(base.name,), device="cpu"))
+    first = planned.tasks[0]
+    return [
+        task.model_copy(update={"kernel": "mutant"})
+        for task in planned.tasks
+        if (task.dtype, task.types) == (first.dtype, first.types)
+        if any(selects_check(pattern, task.check) for pattern in checks)
+    ]
+
+
+def _in_order(tasks: list[Task], mutant: Mutant) -> list[Task]:
+    """The check that is likeliest to catch it first, which only saves time."""
+    likeliest = {"scale gradient": "gradients", "spoil a tail": "values.sizes"}.get(mutant.kind, "")
+    return sorted(tasks, key=lambda task: not task.check.startswith(likeliest))
+
+
+def _is_caught(subjects: Subjects, tasks: list[Task], switch: Switch, base: Kernel) -> bool:
+    def fails(task: Task, function: object) -> bool:
+        switch.current = function
+        # A new judge, since one remembers the results that its checks share.
+        judge = Judge.of(subjects)
+        return judge.judge(Assignment(task, (ANY_FAILURE,))).result.status == "failed"
+
+    mutant = switch.current
+    return any(fails(task, mutant) and not fails(task, base.fn) for task in tasks)
+
+
+def report(outcomes: list[Outcome]) -> str:
+    judged = [outcome for outcome in outcomes if not outcome.equivalent_because]
+    lines = []
+    for kind, count in collections.Counter(outcome.mutant.kind for outcome in judged).items():
+        caught = sum(outcome.is_caught for outcome in judged if outcome.mutant.kind == kind)
+        lines.append(f"{kind}: {caught} of {count}")
+    lines += [f"survivor: {o.op}: {o.mutant.name}" for o in judged if not o.is_caught]
+    reasons = collections.Counter(filter(None, (o.equivalent_because for o in outcomes)))
+    lines += [f"equivalent: {count} since {reason}" for reason, count in reasons.items()]
+    caught, ops = sum(outcome.is_caught for outcome in judged), {o.op for o in outcomes}
+    share = f"{caught} of {len(judged)} mutants of {len(ops)} ops ({caught / len(judged):.1%})"
+    return "\n".join([*lines, f"caught: {share}"])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plugin", action="append", choices=PLUGINS)
+    parser.add_argument("--every", type=int, default=1, help="take only every Nth op")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    print(report(measure(arguments.plugin or list(PLUGINS), arguments.every, arguments.seed)))
