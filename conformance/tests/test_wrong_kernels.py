@@ -69,8 +69,14 @@ def test_each_wrong_kernel_fails_its_check_for_its_reason(example, seed, profile
     with Run(options, plugins, jobs=1, expected=ExpectedFile(path)) as run:
         assert run.problems() == []
         # Where other type attributes vary, the first of a check's tasks has the usual ones.
-        first_tasks = {(task.kernel, task.check): task for task in reversed(run.plan.tasks)}
-        tasks = [first_tasks[key] for key in faults]
+        tasks = [
+            next(
+                task
+                for task in run.plan.tasks
+                if (task.kernel, task.check) == key and fault.types.items() <= task.types.items()
+            )
+            for key, fault in faults.items()
+        ]
         results = {(result.kernel, result.check): result for result in run.results(tasks)}
 
     assert results.keys() == faults.keys()

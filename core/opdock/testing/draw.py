@@ -164,9 +164,8 @@ class Draw:
 
     def axes(self, rank: int, negative: bool = True, repeats: bool = False) -> list[int]:
         """Any number of axes, in any order. With `repeats`, one may come twice."""
-        axes = self.permutation(rank)[
-            : self.integer(0 if self.boolean(0.15) else min(rank, 1), rank)
-        ]
+        count = self.integer(min(rank, 1), rank) if self.boolean(0.85) else 0
+        axes = self.permutation(rank)[:count]
         if repeats and axes and self.boolean(0.2):
             axes.append(axes[0])
         return [axis - rank if negative and self.boolean() else axis for axis in axes]

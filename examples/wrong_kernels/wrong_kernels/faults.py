@@ -1,6 +1,6 @@
 """Declares a wrong kernel, with the check that must catch it and what that check must say."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,8 @@ class Fault:
     """A regular expression for the message's start, so that no accident counts as a catch."""
     profile: str = "quick"
     """The profile that has its check."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """The values of other type attributes that show it."""
 
 
 @dataclass
@@ -34,11 +36,12 @@ class Family:
         dtype: str = "float32",
         xla: bool = False,
         profile: str = "quick",
+        types: Mapping[str, str] | None = None,
     ) -> Callable[[Function], Function]:
         def declare(fn: Function) -> Function:
             dtypes = None if "TPU" in op else (dtype,)  # The TPU ops have no T.
             kernel = Kernel(op, fn, name=fn.__name__, dtypes=dtypes, xla=xla)
-            self.faults.append(Fault(kernel, check, says, profile))
+            self.faults.append(Fault(kernel, check, says, profile, types or {}))
             return fn
 
         return declare

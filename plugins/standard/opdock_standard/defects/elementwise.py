@@ -184,7 +184,7 @@ defects.add(
 defects.add(
     "Cast",
     "It rounds to the nearest bfloat16 in spite of Truncate.",
-    dtypes=["float16", "complex*"],
+    dtypes=["float16", "float64", "complex*"],
     sometimes=VALUES,
     attrs={"DstT": "bfloat16", "Truncate": True},
 )

@@ -1,4 +1,4 @@
-"""Defects of reductions, scans, segments, sorting and searching."""
+"""Defects of reductions, scans, segments, sorting, searching and making."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +27,7 @@ defects.add(
     "Sum Mean", IN_16_BITS, dtypes=["float16"], sometimes=VALUES, message=NUMBER, when=is_long
 )
 defects.add(
-    "SegmentSum SegmentMean UnsortedSegmentSum",
+    "Cumsum SegmentSum SegmentMean UnsortedSegmentSum",
     IN_16_BITS,
     dtypes=LOW_PRECISION,
     sometimes=VALUES,
@@ -43,12 +43,25 @@ defects.add(
     when=lambda attrs, inputs: is_long(attrs, inputs) or abs(inputs["input"]).min() < 0.01,
 )
 defects.add(
-    "EuclideanNorm",
+    "EuclideanNorm Cumprod SegmentProd UnsortedSegmentProd",
     "Its gradient has the formula for real numbers, which is wrong for complex ones.",
     dtypes=["complex*"],
-    always=["gradients.output"],
     sometimes=["gradients.*"],
     message="part of the gradient",
+)
+defects.add(
+    "CumulativeLogsumexp",
+    "It rounds the logarithm after each term, so a long scan drops its small terms.",
+    dtypes=["float32", *LOW_PRECISION],
+    sometimes=VALUES,
+    message=r"is [\d.]+, expected [\d.]+: error",
+    when=lambda attrs, inputs: max(inputs["x"].shape) > (10**4 if attrs["T"] == "float32" else 24),
+)
+defects.add(
+    "CumulativeLogsumexp",
+    "It may drop a NaN.",
+    sometimes=["values.special"],
+    message="expected nan",
 )
 defects.add(
     "ArgMax ArgMin",
@@ -102,4 +115,10 @@ defects.add(
     always=["values"],
     sometimes=["*"],
     message="No WhereOp available for float16",
+)
+defects.add(
+    "Fill",
+    "It takes a scalar for a shape, which its shape function refuses.",
+    sometimes=["inputs.raw"],
+    message=r"accepted dims of shape \(\)",
 )

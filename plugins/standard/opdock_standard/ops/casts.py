@@ -31,7 +31,10 @@ def casts(draw: Draw) -> Sample:
         draw.optional("a device need not convert every 8-bit format")
     # Gradients are measured at ordinary values, and a truncating reference has no slope.
     truncates = draw.boolean() and draw.values != "ordinary"
-    return {**unary()(draw), "Truncate": truncates}
+    draw.elementwise()
+    # A pair of dtypes gets few cases, so those with hard values are no scalars.
+    shape = draw.shape(min_rank=0 if draw.values == "ordinary" else 1)
+    return {"x": draw.array("x", shape, WIDE), "Truncate": truncates}
 
 
 @family.spec(
