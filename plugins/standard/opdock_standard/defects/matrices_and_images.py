@@ -123,6 +123,13 @@ defects.add(
 # Mistaken inputs.
 
 defects.add(
+    "Einsum",
+    "The size 0 is taken for unknown, so a label may have it beside another size.",
+    sometimes=["inputs.raw"],
+    when=lambda _, inputs: any(each.size == 0 for each in inputs["inputs"]),
+    message="the kernel accepted",
+)
+defects.add(
     "FusedBatchNorm FusedBatchNormV3 FusedBatchNormGrad FusedBatchNormGradV3",
     "The rank of x is not compared with the data format.",
     sometimes=["inputs.raw"],

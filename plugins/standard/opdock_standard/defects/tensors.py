@@ -31,11 +31,11 @@ defects.add(
     message="Unsupported data type",
 )
 defects.add(
-    "Transpose ConjugateTranspose",
-    "A vector of strings that must be copied aborts the process.",
+    "ConjugateTranspose",
+    "A scalar or a vector of strings aborts the process.",
     dtypes=["string"],
     sometimes=EVERY_CHECK,
-    when=lambda _, inputs: inputs["x"].ndim == 1,
+    when=lambda _, inputs: inputs["x"].ndim <= 1,
 )
 defects.add(
     "SplitV",

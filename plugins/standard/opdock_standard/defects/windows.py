@@ -56,8 +56,8 @@ def _leaves_out_the_end(attrs: Values, inputs: Values) -> bool:
     return attrs["padding"] == "SAME" and max(gaps) >= 2
 
 
-def _overhangs_both_ends(attrs: Values, inputs: Values) -> bool:
-    return attrs["padding"] == "SAME" and any(n + 1 < reach for n, reach, _ in _axes(attrs, inputs))
+def _is_longer_than_the_input(attrs: Values, inputs: Values) -> bool:
+    return attrs["padding"] == "SAME" and any(n < reach for n, reach, _ in _axes(attrs, inputs))
 
 
 def _has_long_window(attrs: Values, inputs: Values) -> bool:
@@ -130,16 +130,16 @@ defects.add(
 )
 defects.add(
     "AvgPoolGrad AvgPool3DGrad",
-    "A window that overhangs both ends of the input is divided by too large a count.",
+    "A window that is longer than the input spreads its gradient over the whole axis.",
     sometimes=EVERY_CHECK,
-    when=_overhangs_both_ends,
+    when=_is_longer_than_the_input,
     message="tolerance",
 )
 defects.add(
     "AvgPool AvgPool3D",
-    "In the gradient, a window that overhangs both ends is divided by too large a count.",
+    "A window that is longer than the input spreads its gradient over the whole axis.",
     sometimes=BACKWARD,
-    when=_overhangs_both_ends,
+    when=_is_longer_than_the_input,
     message="gradient of",
 )
 defects.add(
@@ -168,6 +168,13 @@ defects.add(
     "The maximum of a window that holds only -inf is the lowest finite number.",
     sometimes=["values.special"],
     message=r"is -[\d.e+]+, expected -inf",
+)
+defects.add(
+    "AvgPool3D",
+    "The vectorised path takes a NaN for padding, and leaves it out of the average.",
+    sometimes=["values.special"],
+    when=lambda _, inputs: np.isnan(inputs["input"]).any(),
+    message="expected nan",
 )
 defects.add(
     "MaxPool3DGrad",

@@ -63,9 +63,10 @@ def judge_chains(trial: Trial, second: str) -> None:
     def run(all_inputs: list[dict[str, Any]]) -> list[Any]:
         return list(map(functools.partial(_build, trial), chains, all_inputs, first_inputs))
 
+    traced = run.get_concrete_function(tf.nest.map_structure(tf.constant, first_inputs))
     for call in ("first", "second"):
         all_inputs = list(map(functools.partial(_next_inputs, trial), chains, first_inputs))
-        outputs = run(tf.nest.map_structure(tf.constant, all_inputs))
+        outputs = traced(tf.nest.map_structure(tf.constant, all_inputs))
         for chain, inputs, output in zip(chains, all_inputs, outputs, strict=True):
             name = f"{trial.kernel.op_name}, {second} and {chain.activation} in the {call} call"
             described = f"with {chain.attrs} and the shapes {chain.shapes}"

@@ -47,7 +47,10 @@ family.add(
 
 
 @family.spec("AssignVariableOp", samples=whole_variables, compare=IDENTICAL)
-def assign(resource: Array, value: Array) -> None:
+def assign(resource: Array, value: Array, *, validate_shape: bool) -> None:
+    if resource.shape != value.shape and not validate_shape:
+        raise NotImplementedError("the op may change a variable's shape, which a reference cannot")
+    expect_shape("value", value, resource.shape)
     resource[...] = value
 
 
