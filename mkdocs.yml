@@ -38,6 +38,7 @@ nav:
       - fused-kernels.md
   - About:
       - tensorflow-defects.md
+      - tensorflow-defects-tensors.md
       - limits.md
       - performance.md
       - architecture.md
