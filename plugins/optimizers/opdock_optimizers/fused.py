@@ -17,7 +17,7 @@ from opdock_optimizers.kernels import rule_of
 FUSE_FROM = 1 << 18
 """Elements from which a call is worth a compilation."""
 
-_ELEMENTS_PER_THREAD = 1 << 17
+_ELEMENTS_PER_TASK = 1 << 17
 
 _RULES = (
     "Adadelta",
@@ -50,7 +50,7 @@ def update_share(task, tasks, {parameters}):
     {loops}
 
 def {name}({parameters}):
-    tasks = max(1, min(fused.threads(), len(grad) // {elements_per_thread}))
+    tasks = max(1, len(grad) // {elements_per_task})
     fused.parallel(update_share, tasks, (tasks, {parameters}))
 """
 
@@ -102,7 +102,7 @@ def _compiled(op: type[Op]) -> Callable[..., Any]:
         name=name,
         parameters=", ".join(annotations),
         loops="\n    ".join(loops),
-        elements_per_thread=_ELEMENTS_PER_THREAD,
+        elements_per_task=_ELEMENTS_PER_TASK,
     )
     names: dict[str, Any] = {"__name__": __name__, "fused": fused}
     exec(compile(source, f"<fused {schema.name}>", "exec"), names)

@@ -159,7 +159,8 @@ def _numbers(context: Any, builder: Any, kind: Any, value: Any) -> list[Any]:
 
 
 def _new_failure(builder: Any, code: Any, template: str, *values: Any) -> Any:
-    failure = call(builder, "calloc", BYTES, INT64(1), INT64(MESSAGE_OFFSET + _MESSAGE_BYTES))
+    address = call(builder, "calloc", INT64, INT64(1), INT64(MESSAGE_OFFSET + _MESSAGE_BYTES))
+    failure = builder.inttoptr(address, BYTES)
     code_address = builder.bitcast(builder.gep(failure, [INT64(CODE_OFFSET)]), INT64.as_pointer())
     builder.store(INT64(code) if isinstance(code, int) else code, code_address)
     message = builder.gep(failure, [INT64(MESSAGE_OFFSET)])

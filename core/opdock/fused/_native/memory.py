@@ -21,6 +21,7 @@ def c_function(name: str, result: Any, *arguments: Any) -> Any:
     return types.ExternalFunction(name, result(*arguments))
 
 
+calloc = c_function("calloc", ADDRESS, types.intp, types.intp)
 free = c_function("free", VOID, ADDRESS)
 
 
@@ -64,7 +65,7 @@ def take_ticket(address: Any) -> Any:
     """Add 1 to a word that threads share, and return what it was."""
 
     def emit(context: Any, builder: Any, values: Any) -> Any:
-        return builder.atomic_rmw("add", _word(builder, values[0], INT64(0)), INT64(1), "monotonic")
+        return builder.atomic_rmw("add", _word(builder, values[0], INT64(0)), INT64(1), "acq_rel")
 
     return types.int64, emit
 

@@ -18,17 +18,25 @@ from opdock.fused._native.memory import (
     ADDRESS,
     C_INT,
     c_function,
+    calloc,
     free,
     on_stack,
     read_word,
     stack_words,
     take_ticket,
+    write_word,
 )
 from opdock.fused._native.primitives import INT64, primitive
 
 MAX_THREADS = 256
 
+# A new thread gets an offer, which is on the heap since the thread may start after the call has
+# ended. Its first word is its own address, so that it serves as the arguments of `_help`.
+_OFFER_WORDS = 4
+_SELF, _CLAIM, _WORK, _POINTER = range(_OFFER_WORDS)
+
 _pthread_create = c_function("pthread_create", C_INT, ADDRESS, ADDRESS, ADDRESS, ADDRESS)
+_pthread_detach = c_function("pthread_detach", C_INT, ADDRESS)
 _pthread_join = c_function("pthread_join", C_INT, ADDRESS, ADDRESS)
 
 
@@ -61,17 +69,43 @@ def _take_tasks(
 
 @jit
 def _run_on_threads(work: int, pointer: int, count: int) -> int:
-    """Call the C function on `count` threads, this one included. Returns a failure, or 0."""
-    handles, result, started = stack_words(MAX_THREADS), on_stack(0), 0
+    """Call the C function on up to `count` threads, this one included. Returns a failure, or 0."""
+    handles, offers, result = stack_words(MAX_THREADS), stack_words(MAX_THREADS), on_stack(0)
+    start = as_c_function(_help, (result,))[0]
+    started = 0
     for _ in range(min(count, MAX_THREADS) - 1):
-        # The tasks of a thread that cannot be started are taken by the others.
-        if _pthread_create(handles + 8 * started, 0, work, pointer) == 0:
-            started += 1
+        offer = calloc(_OFFER_WORDS, 8)
+        if offer == 0:
+            break
+        write_word(offer, _SELF, offer)
+        write_word(offer, _WORK, work)
+        write_word(offer, _POINTER, pointer)
+        if _pthread_create(handles + 8 * started, 0, start, offer) != 0:
+            free(offer)
+            break
+        write_word(offers, started, offer)
+        started += 1
+
     failure: int = call_c_function(work, pointer)
     for thread in range(started):
+        offer = read_word(offers, thread)
+        if take_ticket(offer + 8 * _CLAIM) == 0:
+            # All tasks are taken and this thread has yet to get a core, so it is not waited for.
+            _pthread_detach(read_word(handles, thread))
+            continue
         _pthread_join(read_word(handles, thread), result)
+        free(offer)
         if failure:
             free(read_word(result, 0))
         else:
             failure = read_word(result, 0)
     return failure
+
+
+@jit
+def _help(offer: int) -> None:
+    """Do the offered work, unless the caller has withdrawn it. Then this frees the offer."""
+    if take_ticket(offer + 8 * _CLAIM) == 0:
+        fail_with(call_c_function(read_word(offer, _WORK), read_word(offer, _POINTER)))
+    else:
+        free(offer)
