@@ -175,9 +175,13 @@ class Function:
 
 
 def _is_plain(value: Any, parameter: Parameter) -> bool:
-    """Whether this is a numpy array or a Python number that has the parameter's dtype."""
+    """Whether this is a tensor, a numpy array or a Python number of the parameter's dtype."""
+    import tensorflow as tf
+
     if isinstance(parameter.declared, Variable):
         return False
+    if isinstance(value, tf.Tensor):
+        return bool(value.dtype.name == parameter.declared.dtype)
     if type(value) is np.ndarray:
         return bool(value.dtype == parameter.declared.dtype)
     return _PYTHON_DTYPES.get(type(value)) == parameter.declared.dtype

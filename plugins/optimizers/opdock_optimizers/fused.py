@@ -14,10 +14,11 @@ import tensorflow as tf
 from opdock import Array, Invocation, Kernel, Op, Schema, fused
 from opdock_optimizers.kernels import rule_of
 
-FUSE_FROM = 1 << 18
-"""Elements from which a call is worth a compilation."""
+FUSE_FROM = 1 << 20
+"""Elements from which one pass gains on TensorFlow's several, as variables outgrow the cache."""
 
 _ELEMENTS_PER_TASK = 1 << 17
+_PREFETCH_ELEMENTS = 256
 
 _RULES = (
     "Adadelta",
@@ -133,6 +134,7 @@ def _loop_body(schema: Schema, flags: dict[str, bool]) -> Iterator[str]:
         elif _annotation(schema, node.name) is float:
             expression = f"fused.splat({node.name})"
         else:
+            yield f"fused.prefetch({node.name}, at + {_PREFETCH_ELEMENTS})"
             expression = f"fused.load({node.name}, at)"
         yield f"{name} = {expression}"
     for variable, tensor in updated.items():

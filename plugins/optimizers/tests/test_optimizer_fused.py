@@ -24,7 +24,7 @@ def amsgrad_inputs(size):
     return values, {name: tf.Variable(values[name]) for name in ("var", "m", "v", "vhat")}
 
 
-@pytest.mark.parametrize("size", [0, 1, 7, 17, 3 * FUSE_FROM + 5])
+@pytest.mark.parametrize("size", [0, 1, 7, 17, 400_005])
 def test_odd_sizes_equal_the_reference(size):
     values, variables = amsgrad_inputs(size)
     getattr(ops, AMSGRAD)().using("fused").call(**{**values, **variables})
