@@ -1,7 +1,7 @@
 """The kit as Python functions."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,11 +48,14 @@ def conform(
     junit: str | Path | None = None,
     html: str | Path | None = None,
     scripts: str | Path | None = None,
+    model: str | Path | None = None,
+    inputs: Mapping[str, Sequence[int | None]] | Sequence[str] = (),
 ) -> Report:
     """Run the kit as `opdock conform` does, and return the report, whether or not it is `ok`.
 
     The keywords are the command's options. `extra_plugins` are objects with hooks that are not
-    installed. A file that cannot be written after the run is one of the report's `problems`.
+    installed. `inputs` is `--input`, and may be shapes by name. A file that cannot be written after
+    the run is one of the report's `problems`.
     """
     keywords = dict(locals())
     del keywords["extra_plugins"]

@@ -25,6 +25,19 @@ _POSITIVE = click.FloatRange(min=0, min_open=True)
 @click.option("--dtype", multiple=True, metavar="T", help="Only this dtype, such as float16.")
 @click.option("--device", metavar="D", help="Only on this device, such as /GPU:0 or /XPU:0.")
 @click.option(
+    "--model",
+    type=click.Path(path_type=Path),
+    metavar="MODEL",
+    help="Judge the nodes of this graph file or Keras 3 file, with --kernel or --device.",
+)
+@click.option(
+    "--input",
+    "inputs",
+    multiple=True,
+    metavar="NAME:SHAPE",
+    help="The shape of one of the model's inputs, as in x:1,20,3.",
+)
+@click.option(
     "--profile", type=click.Choice(get_args(Profile)), default="quick", help="How many cases."
 )
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Chooses the cases' data.")

@@ -1,5 +1,6 @@
 """What to judge, and how hard."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -24,6 +25,17 @@ class DeclaredTolerance:
 
 
 @dataclass(frozen=True)
+class ModelOptions:
+    """The model whose nodes are the cases."""
+
+    path: str
+    inputs: Mapping[str, Sequence[int | None]] | Sequence[str] = ()
+    """Shapes by name, or texts such as "x:1,20,3"."""
+    scratch: str = ""
+    """The run's folder for the nodes' inputs."""
+
+
+@dataclass(frozen=True)
 class Options:
     """An empty filter selects everything. A check selects its details too."""
 
@@ -42,6 +54,7 @@ class Options:
     checks_version: int = CHECKS_VERSION
     tolerances: tuple[DeclaredTolerance, ...] = ()
     """From a vendor's file. The first that matches counts."""
+    model: ModelOptions | None = None
 
     def __post_init__(self) -> None:
         if self.profile not in ("quick", "full"):
@@ -52,6 +65,8 @@ class Options:
             raise UsageError(
                 f"the checks' version is {self.checks_version!r}, expected 1 to {CHECKS_VERSION}"
             )
+        if self.model and (self.plugins or self.checks):
+            raise UsageError("--model judges its nodes' values, so it takes no --plugin or --check")
         for name, limit in (("timeout", self.timeout), ("memory", self.memory)):
             if not limit > 0:
                 raise UsageError(f"the {name} is {limit}, expected a number above 0")

@@ -21,7 +21,7 @@ from opdock_conformance.results import BAD, Task
 from opdock_conformance.runner import Run
 from opdock_conformance.settings import Settings
 
-_FILTERS = ("plugin", "op", "kernel", "check", "dtype", "device")
+_FILTERS = ("plugin", "op", "kernel", "check", "dtype", "device", "model")
 # pytest runs one check at a time, and xdist's -n takes the place of -j.
 _OPTIONS = [
     option
@@ -41,6 +41,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         else:
             group.addoption(
                 flag,
+                dest=f"opdock_{option.name}",
                 action="append" if option.multiple else "store",
                 type=functools.partial(_convert, option),
                 metavar=option.metavar or "VALUE",

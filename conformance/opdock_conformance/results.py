@@ -14,6 +14,8 @@ Status = Literal["passed", "failed", "crashed", "xfailed", "xpassed", "skipped"]
 BAD: tuple[Status, ...] = ("failed", "crashed", "xpassed")
 PASSING: tuple[Status, ...] = ("passed", "xpassed")
 MAX_REPORT_BYTES = 2**30
+LESS_ACCURATE = "right for the tensor's scale, but less accurate than the op should be"
+COMPARED_WITH_CPU = "compared with TensorFlow's CPU kernel, since no reference covers the node"
 
 
 def _encodable(text: str) -> str:
@@ -49,6 +51,8 @@ class Task(_Record):
     """The first version of the checks that has this id."""
     op_family: str = ""
     """The group of ops, such as `reductions`, under which a long report counts it."""
+    nodes: list[_Text] = []
+    """With `--model`, the names of the nodes that this check stands for."""
 
     @property
     def family(self) -> str:
@@ -119,6 +123,8 @@ class Report(_Record):
     checks_version: int = 1
     """The version of the checks that ran. It rises when checks are added or made harder."""
     environment: dict[str, _Text]
+    model: _Text | None = None
+    """The model whose nodes were judged, if one was."""
     profile: str = "quick"
     seed: int = 0
     results: list[Result]

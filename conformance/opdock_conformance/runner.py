@@ -2,6 +2,7 @@
 
 import collections
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Self
@@ -34,6 +35,10 @@ class Run:
     ) -> None:
         if expected:
             options = replace(options, tolerances=options.tolerances + expected.tolerances)
+        self._scratch = None
+        if options.model:
+            self._scratch = tempfile.TemporaryDirectory(prefix="opdock-model-")
+            options = replace(options, model=replace(options.model, scratch=self._scratch.name))
         self._options, self._file, self._baseline = options, expected, baseline
         self.unwritten: list[str] = []
         """Says so if the file of expected failures could not be updated."""
@@ -55,6 +60,8 @@ class Run:
 
     def close(self) -> None:
         self._pool.close()
+        if self._scratch:
+            self._scratch.cleanup()
 
     @property
     def has_work(self) -> bool:
@@ -87,6 +94,7 @@ class Run:
         report = Report(
             checks_version=self._options.checks_version,
             environment=self.plan.environment,
+            model=self._options.model.path if self._options.model else None,
             profile=self._options.profile,
             seed=self._options.seed,
             results=results,

@@ -2,11 +2,12 @@
 
 import base64
 import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opdock.extend.testing import numbers
 from opdock_conformance.assignment import Evidence
-from opdock_conformance.options import Options
+from opdock_conformance.options import ModelOptions, Options
 from opdock_conformance.results import Detail, Result
 from opdock_conformance.sampling.cases import Case
 
@@ -22,7 +23,11 @@ def with_detail(evidence: Evidence, options: Options, pickled_plugins: bytes | N
         attrs={name: f"{value!r:.200}" for name, value in case.attrs.items()},
         shapes={name: _shape(value) for name, value in case.inputs.items()},
         worst=evidence.worst,
-        script=_script(evidence, case, options, pickled_plugins),
+        script=(
+            _node_script(result, options.model, options, pickled_plugins)
+            if options.model
+            else _script(evidence, case, options, pickled_plugins)
+        ),
     )
     return result.changed(detail=detail)
 
@@ -44,14 +49,48 @@ def _script(evidence: Evidence, case: Case, options: Options, pickled_plugins: b
     imports = ["import numpy as np", "from numpy import inf, nan"]
     if any(numbers.name_of(array.dtype).startswith(("bfloat", "float8")) for array in case.arrays):
         imports.insert(0, "import ml_dtypes  # It adds dtypes to numpy.")
+    return _call_text("reproduce", arguments, imports, pickled_plugins)
+
+
+def _node_script(
+    result: Result, model: ModelOptions, options: Options, pickled_plugins: bytes | None
+) -> str:
+    values = {
+        "model": model.path,
+        "node": result.nodes[0],
+        "kernel": result.kernel,
+        "device": result.device,
+        "inputs": _plain_shapes(model.inputs),
+        "seed": options.seed,
+        "tolerances": [(t.op, t.dtype, t.rtol, t.atol) for t in options.tolerances],
+    }
+    arguments = {name: repr(value) for name, value in values.items() if value}
+    return _call_text("reproduce_node", arguments, [], pickled_plugins)
+
+
+def _plain_shapes(inputs: Mapping[str, Sequence[int | None]] | Sequence[str]) -> object:
+    if not isinstance(inputs, Mapping):
+        return list(inputs)
+    return {name: [size and int(size) for size in shape] for name, shape in inputs.items()}
+
+
+def _call_text(
+    function: str, arguments: dict[str, str], imports: list[str], pickled_plugins: bytes | None
+) -> str:
+    """A script that calls one of the kit's functions."""
     if pickled_plugins:
-        imports += ["import base64, pickle"]
+        imports = [*imports, "import base64, pickle"]
         text = base64.b64encode(pickled_plugins).decode()
         arguments["plugins"] = f"pickle.loads(base64.b64decode({text!r}))"
     body = textwrap.indent("".join(f"{name}={text},\n" for name, text in arguments.items()), "    ")
-    return "\n".join(
-        [*imports, "", "from opdock_conformance import reproduce", "", f"reproduce(\n{body})\n"]
-    )
+    lines = [
+        *imports,
+        "",
+        f"from opdock_conformance import {function}",
+        "",
+        f"{function}(\n{body})",
+    ]
+    return "\n".join(lines).lstrip() + "\n"
 
 
 def _case_arguments(case: Case) -> dict[str, str]:

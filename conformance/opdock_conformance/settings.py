@@ -1,7 +1,7 @@
 """Everything that the command, pytest and `conform()` can ask for, under the same names."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -10,7 +10,7 @@ from opdock.extend import check_writable
 from opdock_conformance.baseline import Baseline
 from opdock_conformance.errors import UsageError
 from opdock_conformance.expected_file import ExpectedFile
-from opdock_conformance.options import CHECKS_VERSION, Options, Profile, StartMethod
+from opdock_conformance.options import CHECKS_VERSION, ModelOptions, Options, Profile, StartMethod
 from opdock_conformance.reports.files import ReportFiles, check_folder
 from opdock_conformance.runner import Run
 
@@ -25,6 +25,8 @@ class Settings:
     check: str | Sequence[str] = ()
     dtype: str | Sequence[str] = ()
     device: str | None = None
+    model: str | Path | None = None
+    inputs: Mapping[str, Sequence[int | None]] | Sequence[str] = ()
     profile: Profile = "quick"
     seed: int = 0
     checks_version: int = CHECKS_VERSION
@@ -81,11 +83,25 @@ class Settings:
             checks_version=self.checks_version,
             timeout=self.timeout,
             memory=self.memory,
+            model=self._model(),
         )
+
+    def _model(self) -> ModelOptions | None:
+        if self.model is None:
+            if self.inputs:
+                raise UsageError("--input needs --model MODEL")
+            return None
+        path = Path(self.model).absolute()
+        if not path.exists():
+            raise UsageError(f"there is no model at {self.model}")
+        inputs = self.inputs if isinstance(self.inputs, Mapping) else _names(self.inputs)
+        return ModelOptions(str(path), inputs)
 
     def _refuse_shared_paths(self, expected: ExpectedFile | None) -> None:
         files = self.report_files
         taken = [expected.path.resolve()] if expected else []
+        if self.model:
+            taken.append(Path(self.model).resolve())
         for path in (files.json, files.junit, files.html):
             if path is None:
                 continue

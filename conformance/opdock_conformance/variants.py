@@ -47,7 +47,7 @@ def main_type_attr(schema: Schema) -> str | None:
 def of_declaration(kernel: Kernel, schema: Schema) -> list[Variant]:
     """One for each value of T, float32 first. An op with no T is filed under a tensor's dtype."""
     if "T" not in schema.attributes:
-        return [Variant(_fixed_dtype(schema))]
+        return [Variant(fixed_dtype(schema))]
     # A native kernel may have more dtypes on a vendor's device than it lists.
     listed = None if kernel.is_native else kernel.dtypes
     dtypes = listed or schema.dtypes or kernel.dtypes or ["float32"]
@@ -85,7 +85,7 @@ def of_generator(
     every = (dict(zip(choices, v, strict=True)) for v in itertools.product(*choices.values()))
     served = list(filter(is_served, every))
     if main is None:
-        return [Variant(_fixed_dtype(schema))] if served else []
+        return [Variant(fixed_dtype(schema))] if served else []
     found = [
         variant
         for dtype in choices[main]
@@ -125,7 +125,8 @@ def _is_for_indices(attr: TypeAttr) -> bool:
     return bool(attr.allowed) and all("int" in dtype for dtype in attr.allowed)
 
 
-def _fixed_dtype(schema: Schema) -> str:
+def fixed_dtype(schema: Schema) -> str:
+    """The dtype under which an op with no type attribute is filed."""
     args = [*schema.output_args.values(), *schema.input_args.values()]
     fixed = [arg.dtype for arg in args if arg.dtype not in schema.attributes]
     return "float32" if "float32" in fixed or not fixed else fixed[0]

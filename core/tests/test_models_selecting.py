@@ -10,8 +10,7 @@ from click.testing import CliRunner
 import opdock
 from opdock import ModelError
 from opdock.cli import command
-from opdock.extend.tensorflow import read_nodes
-from opdock.models import files
+from opdock.models import edges, files, graphs
 from opdock.runtime import _tf_private
 
 v1 = tf.compat.v1
@@ -25,7 +24,8 @@ def all_reduce(tensor):
 
 
 def names_in(path):
-    return {node.node_def.name for node in read_nodes(path)}
+    bodies = [body for meta in files.read(path).meta_graphs for body in graphs.bodies(meta)]
+    return {node.name for body in bodies if body.is_called for node in body.nodes}
 
 
 def follow_advice(path, target):
@@ -168,5 +168,9 @@ def test_an_input_inside_the_graph_cuts_off_what_came_before(tmp_path, stock):
     opdock.port(tmp_path / "old.pb", tmp_path / "new.pb", inputs=shapes, outputs=["y"])
     y = stock("run_graph", tmp_path / "new.pb", "y:0", {"first:0": X, "halves_1:0": 2 * X})
     assert y.tolist() == [[3, 6]]
-    shapes = {node.node_def.name: node.input_shapes for node in read_nodes(tmp_path / "new.pb")}
+    graph = edges.imported(files.read(tmp_path / "new.pb").meta_graphs[0].graph_def)
+    shapes = {
+        op.name: tuple(tuple(tensor.shape.as_list()) for tensor in op.inputs)
+        for op in graph.get_operations()
+    }
     assert shapes == {"first": (), "halves_1": (), "y": ((1, 2), (None, 2))}

@@ -41,7 +41,11 @@ class Trial:
 
 
 def checks(subject: Subject) -> Iterator[Check]:
-    for _, check in subject.registry.collect("opdock_checks", opdock.Check):
+    registry, kernel = subject.registry, subject.kernel
+    for plugin, check in registry.collect("opdock_checks", opdock.Check):
+        # Another plugin's check may trace the op among others, which a runtime cannot serve.
+        if kernel.only_when_named and plugin is not registry.owner(kernel):
+            continue
         if subject.schema.name in check.ops:
             yield Check(
                 check.id,

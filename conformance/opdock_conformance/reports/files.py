@@ -65,7 +65,8 @@ def check_folder(path: Path) -> Path:
 
 def _write_scripts(report: Report, folder: Path) -> None:
     taken: set[str] = set()
-    for result in report.failures:
+    unsupported_nodes = [result for result in report.results if result.nodes and result.unsupported]
+    for result in [*report.failures, *unsupported_nodes]:
         if result.detail is None:
             continue
         name = re.sub(r"\W", "_", result.id, flags=re.ASCII)[:MAX_SCRIPT_NAME]

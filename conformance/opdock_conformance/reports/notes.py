@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from opdock_conformance.options import DeclaredTolerance
+from opdock_conformance.reports import model_nodes
 from opdock_conformance.reports.text import counted
 from opdock_conformance.results import Report, Result
 
@@ -15,17 +16,24 @@ _Key = TypeVar("_Key", bound=Hashable)
 def sections(report: Report) -> dict[str, list[str]]:
     """Lines by heading. Headings with no lines are left out."""
     results = report.results
+    if report.model:
+        left_out = model_nodes.sections(results)
+    else:
+        left_out = {
+            "Unsupported": _unsupported(results),
+            "Skipped": _absent_backends(results) + _other_skips(results),
+            "Passed, with some cases left out": _partly_judged(results),
+        }
     found = {
         "Expected failures": _expected_failures(results),
-        "Unsupported": _unsupported(results),
-        "Skipped": _absent_backends(results) + _other_skips(results),
-        "Passed, with some cases left out": _partly_judged(results),
+        **left_out,
         "Tolerances declared in place of the kit's": _tolerances(report),
         "Elements that passed only with the extra tolerance for rounded inputs": _slack(results),
         "Attribute values that no case exercised": [
             f"{u.op} {u.kernel}: {u.attribute} = {', '.join(u.values)}" for u in report.unexercised
         ],
         "Notes": report.notes,
+        "Nodes in all": model_nodes.summaries(results) if report.model else [],
     }
     return {heading: lines for heading, lines in found.items() if lines}
 

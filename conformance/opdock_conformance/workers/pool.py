@@ -66,7 +66,8 @@ class Pool:
         try:
             answer: Plan | OpdockError = self._worker(0).ask(PlanRequest(tuple(entries)))
         except WorkerLost as lost:
-            raise UsageError(f"loading the plugins failed: {lost}") from None
+            step = "running the model" if self._options.model else "loading the plugins"
+            raise UsageError(f"{step} failed: {lost}") from None
         if isinstance(answer, OpdockError):
             raise answer
         return answer

@@ -14,6 +14,8 @@ from opdock_conformance import devices
 from opdock_conformance.assignment import Assignment, CrashQuestion, Evidence, PlanRequest
 from opdock_conformance.expectations import covering
 from opdock_conformance.judge import Judge
+from opdock_conformance.model import judging as model_judging
+from opdock_conformance.model import planning as model_planning
 from opdock_conformance.planning import plan
 from opdock_conformance.results import Result
 from opdock_conformance.workers.pickling import with_sealed_condition
@@ -34,14 +36,19 @@ def _answer_requests(parent: Connection) -> None:
     devices.configure()
     # Others' plugins load only now: one that starts TensorFlow's runtime cannot be forked.
     registry = Registry(pickle.loads(pickled_plugins)) if pickled_plugins else default_registry()
-    judge = Judge(registry, options, announce=parent.send)
+    judge: Judge | model_judging.NodeJudge
+    if options.model:
+        judge = model_judging.NodeJudge(registry, options, announce=parent.send)
+    else:
+        judge = Judge(registry, options, announce=parent.send)
     own_pid = os.getpid()
     while True:
         request = parent.recv()
         answer: object
         try:
             if isinstance(request, PlanRequest):
-                made = plan(registry, options, request.entries)
+                make_plan = model_planning.plan if options.model else plan
+                made = make_plan(registry, options, request.entries)
                 sealed = [(owner, with_sealed_condition(entry)) for owner, entry in made.expected]
                 answer = replace(made, expected=sealed)
             elif isinstance(request, CrashQuestion):
@@ -55,7 +62,7 @@ def _answer_requests(parent: Connection) -> None:
         parent.send(answer)
 
 
-def _judge_and_time(judge: Judge, assignment: Assignment) -> Evidence:
+def _judge_and_time(judge: Judge | model_judging.NodeJudge, assignment: Assignment) -> Evidence:
     start = time.perf_counter()
     try:
         evidence = judge.judge(assignment)

@@ -1,6 +1,5 @@
 """The command-line form of the options that `inspect` and `port` share."""
 
-import re
 import runpy
 import sys
 from collections.abc import Callable
@@ -10,8 +9,7 @@ from typing import Any
 import click
 
 from opdock.contracts.model_report import ModelError
-
-_OPEN_SIZES = ("?", "-1", "None")
+from opdock.models.options import parse_shapes
 
 
 def model_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -63,16 +61,10 @@ def _split_at_commas(texts: tuple[str, ...]) -> list[str]:
 
 
 def _shapes(texts: tuple[str, ...]) -> dict[str, list[int | None]]:
-    shapes: dict[str, list[int | None]] = {}
-    for text in texts:
-        name, _, shape = text.rpartition(":")
-        sizes = re.findall(r"[^,x\s]+", shape.strip("[]() "))
-        if not name or not all(size.isdecimal() or size in _OPEN_SIZES for size in sizes):
-            raise click.BadParameter(f"{text!r} is not NAME:SHAPE, such as x:1,20,3 or x:?,20,3")
-        if name in shapes:
-            raise click.BadParameter(f"{name} is given twice")
-        shapes[name] = [None if size in _OPEN_SIZES else int(size) for size in sizes]
-    return shapes
+    try:
+        return parse_shapes(texts)
+    except ModelError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def _custom_objects(file: Path) -> dict[str, Any]:

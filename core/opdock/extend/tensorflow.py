@@ -1,6 +1,5 @@
 """The part of `opdock.extend` that loads TensorFlow."""
 
-from opdock.models.nodes import ModelNode, read_nodes
 from opdock.runtime._tf_private import has_op_callbacks
 from opdock.runtime.compiler import has_xla_compiler
 from opdock.runtime.devices import backend_of, devices_agree, matching_devices, parse_device
@@ -8,12 +7,10 @@ from opdock.runtime.tf_kernels import KernelTable
 
 __all__ = [
     "KernelTable",
-    "ModelNode",
     "backend_of",
     "devices_agree",
     "has_op_callbacks",
     "has_xla_compiler",
     "matching_devices",
     "parse_device",
-    "read_nodes",
 ]

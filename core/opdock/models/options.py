@@ -1,6 +1,7 @@
 """The options of `inspect` and `port` that only some kinds of model can use."""
 
 import numbers
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
@@ -16,6 +17,7 @@ FLAGS = {
     "weights": "--weights",
     "custom_objects": "--custom-objects",
 }
+_OPEN_SIZES = ("?", "-1", "None")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,20 @@ class Options:
                     + (f"; it takes {takes}" if takes else "")
                 )
         return given
+
+
+def parse_shapes(texts: Iterable[str]) -> dict[str, list[int | None]]:
+    """Read values of `--input NAME:SHAPE`, or raise `ModelError`."""
+    shapes: dict[str, list[int | None]] = {}
+    for text in texts:
+        name, _, shape = text.rpartition(":")
+        sizes = re.findall(r"[^,x\s]+", shape.strip("[]() "))
+        if not name or not all(size.isdecimal() or size in _OPEN_SIZES for size in sizes):
+            raise ModelError(f"{text!r} is not NAME:SHAPE, such as x:1,20,3 or x:?,20,3")
+        if name in shapes:
+            raise ModelError(f"{name} is given twice")
+        shapes[name] = [None if size in _OPEN_SIZES else int(size) for size in sizes]
+    return shapes
 
 
 def _names(option: str, names: Iterable[str] | None) -> tuple[str, ...]:

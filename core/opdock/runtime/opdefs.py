@@ -52,7 +52,7 @@ def builder_for_node(node: Any, registry: _HasOps) -> Op:
 def attr_value(proto: Any) -> Any:
     """An AttrValue as builders hold it, but with every string as bytes."""
     kind = proto.WhichOneof("value")
-    if kind != "list":
+    if kind not in ("list", None):  # A file may hold an empty list as no value at all.
         return _python_value(kind, getattr(proto, kind))
     return tuple(
         _python_value(field.name, item)

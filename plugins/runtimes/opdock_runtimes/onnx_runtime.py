@@ -27,9 +27,13 @@ def convert(op: OpGraph) -> Converted:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL_MESSAGES  # Errors are raised as well as logged.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    try:
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+    except Exception as error:
+        # tf2onnx leaves an op that it cannot convert in the graph, and the cause comes last.
+        raise ValueError(str(error).rpartition(" , Error ")[2]) from None
     used = {needed.name for needed in session.get_inputs()}
 
     def run(arrays: Sequence[Array]) -> list[Array]:

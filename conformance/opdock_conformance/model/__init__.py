@@ -1,0 +1,1 @@
+"""`opdock conform --model`: each distinct node of a model is a case."""

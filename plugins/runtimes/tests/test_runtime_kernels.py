@@ -1,0 +1,123 @@
+"""The kernels for XLA, TFLite and ONNX Runtime, called directly and through the kit."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import opdock
+from opdock import UnsupportedError, ops
+from opdock_conformance import conform
+from opdock_runtimes import Converted, Runtime
+
+MODULES = {"xla": "tensorflow", "tflite": "ai_edge_litert", "onnxruntime": "tf2onnx"}
+X = np.arange(6, dtype="float32").reshape(2, 3)
+
+
+@pytest.fixture(params=MODULES)
+def runtime(request):
+    pytest.importorskip(MODULES[request.param])
+    return request.param
+
+
+def test_a_named_runtime_computes_the_op(runtime):
+    total = ops.Sum().keep_dims(True).using(runtime)
+    for axis in (0, 1):  # An axis is converted with the op, so it must not be served from a cache.
+        (got,) = total.call(input=X, reduction_indices=axis)
+        np.testing.assert_array_equal(got, X.sum(axis, keepdims=True))
+    largest = ops.TopKV2().using(runtime).call(input=X, k=2)
+    np.testing.assert_array_equal(largest.values, [[2, 1], [5, 4]])
+    np.testing.assert_array_equal(largest.indices, [[2, 1], [2, 1]])
+
+
+def test_what_a_runtime_lacks_is_unsupported_and_not_run_by_tensorflow(runtime):
+    with pytest.raises(UnsupportedError, match=f"AsString on {runtime}"):
+        ops.AsString().using(runtime).call(input=np.ones(2, "complex64"))
+
+
+@pytest.mark.parametrize("runtime", ["tflite"], indirect=True)
+def test_an_op_that_is_folded_does_not_count_as_run(runtime):
+    with pytest.raises(UnsupportedError, match="folds it to a constant"):
+        ops.Shape().using(runtime).call(input=X)
+
+
+def test_gradients_come_from_xla():
+    x = tf.constant(X)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        (y,) = ops.Square().using("xla").call(x=x)
+    np.testing.assert_array_equal(tape.gradient(y, x), 2 * X)
+
+
+def toy(run, is_constant=False):
+    return Runtime("toy", lambda op: Converted(run, is_constant)).kernel("Neg").fn
+
+
+def test_a_wrong_constant_is_returned_and_not_hidden_as_unsupported():
+    np.testing.assert_array_equal(toy(lambda arrays: [X], is_constant=True)(x=tf.constant(X)), X)
+
+
+def test_an_error_at_run_time_is_unsupported_only_if_it_says_so():
+    def raising(message):
+        def run(arrays):
+            raise RuntimeError(message)
+
+        return toy(run)
+
+    with pytest.raises(UnsupportedError, match="Type INT8 is not supported"):
+        raising("Type INT8 is not supported")(x=tf.constant(X))
+    with pytest.raises(RuntimeError, match="index out of range"):
+        raising("index out of range")(x=tf.constant(X))
+
+
+def test_a_missing_package_is_named_with_its_command():
+    runtime = Runtime("toy", print, modules=("no_such_module",), install="pip install toy")
+    assert runtime.kernel("Neg").unavailable() == (
+        "toy needs no_such_module. Install with: pip install toy"
+    )
+
+
+def test_runtimes_are_never_a_default():
+    registry = opdock.default_registry()
+    for op in ("Log", "BlockLSTM"):
+        assert {kernel.name for kernel in registry.kernels(op)} >= set(MODULES)
+        assert registry.resolve(op, eager=True).name not in MODULES
+
+
+def test_a_kernel_of_an_undeclared_op_is_checked_when_the_op_is_looked_up():
+    class Plugin:
+        @opdock.hookimpl
+        def opdock_kernels(self):
+            return [opdock.Kernel("Neg", lambda y: y, name="odd", only_when_named=True)]
+
+    registry = opdock.Registry([Plugin()])
+    assert len(registry.kernels()) == 1 and not registry.plugins()[0].errors
+    assert [kernel.name for kernel in registry.kernels("Neg")] == ["native"]
+    assert "must take the keywords x" in registry.plugins()[0].errors[0]
+
+
+def test_registering_imports_no_runtime():
+    code = (
+        "import sys, opdock; assert opdock.Registry(['runtimes']).plugin('runtimes')"
+        ".collect('opdock_kernels', opdock.Kernel);"
+        "print(*{'tensorflow', 'onnxruntime', 'tf2onnx', 'ai_edge_litert'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@pytest.mark.parametrize(
+    ("runtime", "op", "dtype", "check"),
+    [
+        ("xla", "Maximum", "float32", "values.special"),
+        ("tflite", "Log", "float32", "values.special"),
+        ("onnxruntime", "FloorDiv", "int32", "values"),
+    ],
+    indirect=["runtime"],
+)
+def test_sampling_finds_a_real_defect_and_passes_a_right_op(runtime, op, dtype, check):
+    selected = {"op": [op, "Neg"], "dtype": dtype, "check": check, "device": "cpu"}
+    report = conform(plugin="standard", kernel=runtime, **selected, jobs=1)
+    assert (op, check) in {(result.op, result.check) for result in report.failures}
+    assert {result.status for result in report.results if result.op == "Neg"} == {"passed"}
