@@ -1,0 +1,89 @@
+"""Judge the standard ops on five implementations, and write the manual's scoreboard."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import IO
+
+import click
+
+import opdock
+
+DOCS = Path(__file__).parent
+# By column: the kernel, and whether oneDNN is on. It is off for the runtimes, which do not use it.
+COLUMNS = {
+    "CPU": ("native", False),
+    "CPU with oneDNN": ("native", True),
+    "XLA": ("xla", False),
+    "TFLite": ("tflite", False),
+    "ONNX Runtime": ("onnxruntime", False),
+}
+# The only checks that a runtime gets, so the CPU's columns are limited to them too.
+CHECKS = ("shapes", "values", "gradients")
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--family", "families", multiple=True, help="Only this family, such as Unary.")
+@click.option("--op", "ops", multiple=True, help="Only this op, besides those of --family.")
+@click.option("--dtype", "dtypes", multiple=True, help="Only this dtype.")
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    type=click.Choice(list(COLUMNS)),
+    help="Judge only this column again, and keep the other reports.",
+)
+@click.option("-j", "--jobs", help="As for opdock conform.")
+@click.option("--reports", type=click.Path(path_type=Path), default="build/scoreboard")
+@click.option("--html", type=click.Path(path_type=Path), default=DOCS / "scoreboard.html")
+def main(
+    families: tuple[str, ...],
+    ops: tuple[str, ...],
+    dtypes: tuple[str, ...],
+    columns: tuple[str, ...],
+    jobs: str | None,
+    reports: Path,
+    html: Path,
+) -> None:
+    filters = [f"--op={op}" for op in (*ops_of(families), *ops)]
+    filters += [f"--dtype={dtype}" for dtype in dtypes]
+    filters += [f"--jobs={jobs}"] if jobs else []
+    reports.mkdir(parents=True, exist_ok=True)
+    files = {column: reports / f"{column}.json" for column in COLUMNS}
+    for column in columns or COLUMNS:
+        click.echo(f"Judging {column}")
+        judge(column, filters, files[column])
+    present = [str(file) for file in files.values() if file.exists()]
+    raise SystemExit(run_opdock(["scoreboard", *present, f"--html={html}"]))
+
+
+def ops_of(families: tuple[str, ...]) -> list[str]:
+    specs = {op: spec for op, (_, spec) in opdock.Registry(["standard"]).named_specs().items()}
+    known = sorted({spec.family for spec in specs.values()})
+    for family in families:
+        if family not in known:
+            raise click.UsageError(f"there is no family {family!r} (families: {', '.join(known)})")
+    return [op for op, spec in specs.items() if spec.family in families]
+
+
+def judge(column: str, filters: list[str], report: Path) -> None:
+    kernel, onednn = COLUMNS[column]
+    arguments = ["conform", "--plugin=standard", f"--kernel={kernel}", "--device=/CPU:0", *filters]
+    if kernel == "native":
+        arguments += [f"--check={check}" for check in CHECKS]
+    with report.with_suffix(".log").open("w") as log:
+        code = run_opdock(
+            [*arguments, f"--json={report}"], log, TF_ENABLE_ONEDNN_OPTS=f"{onednn:d}"
+        )
+    if code not in (0, 1):  # 1 says that a kernel is wrong, which is what the page is for.
+        raise click.ClickException(f"{column} could not be judged; see {log.name}")
+
+
+def run_opdock(arguments: list[str], output: IO[str] | None = None, **variables: str) -> int:
+    command = [sys.executable, "-m", "opdock", *arguments]
+    return subprocess.call(command, stdout=output, stderr=output, env=os.environ | variables)
+
+
+if __name__ == "__main__":
+    main()
