@@ -126,6 +126,13 @@ def open_end_stops_at_zero(
     return tf.raw_ops.StridedSlice(input=input, begin=begin, end=closed, strides=strides, **masks)
 
 
+@wrong("Qr", "gradients.factors", r".*the gradient of input through the product")
+def constant_q(input: tf.Tensor, *, full_matrices: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """Only r has a gradient."""
+    q, r = tf.raw_ops.Qr(input=input, full_matrices=full_matrices)
+    return tf.stop_gradient(q), r
+
+
 @wrong("Softmax", "values.edges", differs("softmax"))
 def overflowing_softmax(logits: tf.Tensor) -> tf.Tensor:
     """Does not subtract each row's maximum first."""

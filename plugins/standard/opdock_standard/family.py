@@ -17,8 +17,10 @@ _BELOW_ANY_OTHER_SPEC = -100
 class Family:
     """Collects the specs that reports show under one heading."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, effort: float = 1.0) -> None:
         self.name = name
+        self.effort = effort
+        """For its ops that give none. Simple ops with many dtypes need fewer cases in each."""
         self.specs: list[OpSpec] = []
         self.checks: list[Check] = []
 
@@ -34,7 +36,7 @@ class Family:
                 compare=compare,
                 family=self.name,
                 priority=_BELOW_ANY_OTHER_SPEC,
-                **options,
+                **{"effort": self.effort, **options},
             )
         )
 

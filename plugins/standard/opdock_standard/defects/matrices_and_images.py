@@ -65,10 +65,10 @@ defects.add(
 )
 defects.add(
     "RFFT IRFFT",
-    "The gradient fails for an input that the op crops.",
+    "The gradient is wrong, or raises, for an input that the op crops.",
     sometimes=BACKWARD,
     when=_is_cropped,
-    message="Incompatible shapes|has shape|Dimensions must be equal",
+    message="Incompatible shapes|gradient of input|Dimensions must be equal",
 )
 
 # Normalisation and losses.
@@ -88,11 +88,25 @@ defects.add(
     message="the gradient of labels from (loss, )?backprop",
 )
 defects.add(
+    "Softmax",
+    "A probability just above the smallest normal number is flushed to 0.",
+    sometimes=VALUES,
+    message=r"is 0, expected [\d.]+e-38",
+)
+defects.add(
     "LRN",
     "The kernel multiplies by a band matrix, so a NaN or an infinity reaches every channel.",
     sometimes=["values.special"],
     when=lambda _, inputs: not np.isfinite(inputs["input"]).all(),
     message=" is nan,",
+)
+
+defects.add(
+    "LRN",
+    "Past 384 channels the kernel keeps a running sum, whose rounding errors never leave it.",
+    sometimes=VALUES,
+    when=lambda _, inputs: inputs["input"].shape[-1] > 384,
+    message="tolerance",
 )
 
 # Images.

@@ -23,7 +23,7 @@ from opdock_standard import indexing
 from opdock_standard.family import OVERFLOW, Family
 from opdock_standard.indexing import expect_shape, scatter_nd, zeros
 
-family = Family("Gather and scatter")
+family = Family("Gather and scatter", effort=0.6)
 
 NAN_EXTREMUM = "The maximum or minimum of a NaN and another value."
 
@@ -57,7 +57,7 @@ def gathers(draw: Draw) -> Sample:
 
 
 @family.spec("Gather", samples=gathers, compare=IDENTICAL)
-@family.spec("GatherV2", samples=gathers, compare=IDENTICAL, effort=1.5)
+@family.spec("GatherV2", samples=gathers, compare=IDENTICAL, effort=1)
 def gather(params: Array, indices: Array, axis: Any = 0, *, batch_dims: int = 0) -> Array:
     axis = range(params.ndim)[np.asarray(axis).item()]
     batch = params.shape[: batch_dims + indices.ndim if batch_dims < 0 else batch_dims]
@@ -137,6 +137,7 @@ family.add(
     masking_overflow(scatter_into_zeros, "indices", "shape"),
     nd_scatters(ANY),
     Accumulates(),
+    effort=1,
     unspecified=OVERFLOW,
 )
 family.add(

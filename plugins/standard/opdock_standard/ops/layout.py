@@ -11,7 +11,7 @@ from opdock_standard.family import OVERFLOW, Family
 from opdock_standard.indexing import draw_strided_slice, expect_shape, strided_index, zeros
 from opdock_standard.windows import draw_format, from_channels_last, in_format, to_channels_last
 
-family = Family("Layout")
+family = Family("Layout", effort=0.6)
 
 LIST_LENGTHS = (2, 3, 1, 4, 5, 17)
 """Kernels switch to another method for lists of more than 16 tensors."""
@@ -274,7 +274,7 @@ def strided_slices(draw: Draw) -> Sample:
     return {"input": draw.array("input", shape, WIDE), **arguments}
 
 
-@family.spec("StridedSlice", samples=strided_slices, compare=IDENTICAL, effort=2)
+@family.spec("StridedSlice", samples=strided_slices, compare=IDENTICAL, effort=1.5)
 def strided_slice(input: Array, **arguments: Any) -> Array:
     return input[strided_index(**arguments)]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock import Array
+from opdock import Array, Check, Trial, UnsupportedError
 from opdock.testing import FINITE, Comparison, Draw, Sample, assert_close, epsilon
 from opdock_standard.family import Family
 from opdock_standard.indexing import expect_shape
@@ -258,3 +258,49 @@ def svd(input: Array, *, compute_uv: bool, full_matrices: bool) -> tuple[Any, ..
         return np.linalg.svd(input, compute_uv=False), None, None
     u, s, v_adjoint = np.linalg.svd(input, full_matrices)
     return s, u, adjoint_of(v_adjoint)
+
+
+# The vectors of a decomposition have no one right gradient, but the product of its factors does.
+
+
+def judge_factor_gradients(trial: Trial) -> None:
+    """Multiplying the factors gives the input again, so a gradient must pass through unchanged."""
+    import tensorflow as tf  # Deferred: listing ops must not load it.
+
+    op = trial.kernel.op_name
+    if epsilon(trial.dtype) > 1e-4:
+        raise UnsupportedError(f"TensorFlow has no gradient of {op} in {trial.dtype}")
+
+    def gaussian(*shape: int) -> Array:
+        real, imaginary = trial.rng.normal(size=(2, 2, *shape))
+        return np.asarray(real + 1j * imaginary if "complex" in trial.dtype else real)
+
+    for shape in [(4, 4)] if op == "SelfAdjointEigV2" else [(4, 4), (5, 3), (3, 5)]:
+        # Nearly diagonal, with values that lie apart, so that the factors are well-conditioned.
+        matrices = np.eye(*shape) * np.arange(1, shape[1] + 1) + gaussian(*shape) / 10
+        upstream = gaussian(*shape)
+        source = tf.constant(matrices.astype(trial.dtype))
+        with tf.GradientTape() as tape:
+            tape.watch(source)
+            factors = trial.builder.call(input=source)
+            if op == "Qr":
+                product = factors.q @ factors.r
+            else:
+                values = tf.cast(tf.math.real(factors[0]), trial.dtype)
+                product = tf.matmul(factors[1] * values[:, None], factors[-1], adjoint_b=True)
+        got = tape.gradient(product, source, tf.constant(upstream.astype(trial.dtype)))
+        if op == "SelfAdjointEigV2":  # An element below the diagonal stands for two.
+            upstream = np.tril(_hermitian_part(upstream)) * (2 - np.eye(*shape))
+        name = "the gradient of input through the product of the factors"
+        assert_close(name, got.numpy(), upstream, 1000 * epsilon(trial.dtype))
+
+
+family.checks.append(
+    Check(
+        "gradients.factors",
+        judge_factor_gradients,
+        ops=["Qr", "SelfAdjointEigV2", "Svd"],
+        every_dtype=True,
+        checks_version=2,
+    )
+)

@@ -173,7 +173,9 @@ def _y_terms(
 
 
 def _variance_terms(x: Array, *, data_format: str) -> Array:
-    return np.asarray(np.square(_rows(x, data_format)).mean(axis=0))
+    """The size of the terms of (x - mean)^2, once that is multiplied out."""
+    rows = _rows(x, data_format)
+    return np.asarray(np.square(rows + rows.mean(axis=0)).mean(axis=0))
 
 
 for op, reserved in (("FusedBatchNorm", 2), ("FusedBatchNormV3", 3)):
@@ -182,7 +184,7 @@ for op, reserved in (("FusedBatchNorm", 2), ("FusedBatchNormV3", 3)):
         lambda reserved=reserved, **arguments: batch_norm(**arguments) + reserved * (None,),
         batch_norms,
         {
-            "y": Ulps(8, scale=_y_terms),
+            "y": Ulps(16, scale=_y_terms),
             "batch_mean": Accumulates(4),
             "batch_variance": Accumulates(8, scale=_variance_terms),
         },

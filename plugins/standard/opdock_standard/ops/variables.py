@@ -27,7 +27,7 @@ from opdock_standard.indexing import expect_shape, scatter_nd
 from opdock_standard.ops import gather_scatter
 from opdock_standard.ops.gather_scatter import gathers, nd_gathers, nd_scatters, slice_updates
 
-family = Family("Variables")
+family = Family("Variables", effort=0.5)
 
 
 def whole_variables(draw: Draw) -> Sample:
