@@ -64,7 +64,7 @@ def mutants(subject: Subject) -> Iterator[Mutant]:
     for first, second in itertools.pairwise(schema.input_args.values()):
         are_tensors = not any(arg.count or arg.resource for arg in (first, second))
         if first.dtype == second.dtype and are_tensors:
-            swap = _swapping(first.name, second.name)
+            swap = Swap(first.name, second.name)
             yield mutant("swap inputs", f"{first.name}, {second.name}", change_call=swap)
     result = next(iter((schema.output_args or schema.input_args).values()))
     if subject.dtypes_of(result) == ("float32",):
@@ -82,15 +82,19 @@ def _setting(name: str, value: Any) -> Callable[[Call], Call]:
     return lambda call: {**call, name: value}
 
 
-def _swapping(first: str, second: str) -> Callable[[Call], Call]:
-    """Only where the shapes allow it, so that no shape check gives the mutant away."""
+@dataclass
+class Swap:
+    """Swaps two inputs only where their shapes are equal, so that no shape gives it away."""
 
-    def swap(call: Call) -> Call:
-        if call[first].shape != call[second].shape:
+    first: str
+    second: str
+    has_swapped: bool = False
+
+    def __call__(self, call: Call) -> Call:
+        if call[self.first].shape != call[self.second].shape:
             return call
-        return {**call, first: call[second], second: call[first]}
-
-    return swap
+        self.has_swapped = True
+        return {**call, self.first: call[self.second], self.second: call[self.first]}
 
 
 def _scaling_gradient(name: str) -> Callable[[Call], Call]:
@@ -114,12 +118,12 @@ def _through_float16(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _with_spoilt_tail(tensor: tf.Tensor) -> tf.Tensor:
-    """In a row of several vectors and a remainder, the last element repeats the one before it."""
-    if not tensor.shape.rank or (width := tensor.shape[-1] or 0) < 3 * VECTOR_WIDTH:
+    """After several whole vectors and a remainder, the last element repeats the one before it."""
+    count = tensor.shape.num_elements() or 0
+    if count < 3 * VECTOR_WIDTH or count % VECTOR_WIDTH == 0:
         return tensor
-    if width % VECTOR_WIDTH == 0:
-        return tensor
-    return tf.gather(tensor, [*range(width - 1), width - 2], axis=-1)
+    flat = tf.reshape(tensor, [-1])
+    return tf.reshape(tf.concat([flat[:-1], flat[-2:-1]], 0), tensor.shape)
 
 
 def _flipped(tensor: tf.Tensor) -> tf.Tensor:

@@ -3,7 +3,8 @@
     python benchmarks/mutations.py [--plugin P]... [--every N] [--seed S]
 
 Each op's right kernel is changed in the ways of `mutants.py`, in its first dtype. A mutant is
-caught if a check of shapes, values or gradients fails that the unchanged kernel passes.
+caught if a check of shapes, values or gradients fails, and the unchanged kernel does not fail it in
+the same way.
 
 A mutant that is not caught is equivalent only if `equivalents.py` gives a reason why it computes
 the same as the kernel. All others count as survivors, also where no case showed a difference.
@@ -15,7 +16,7 @@ import sys
 from dataclasses import dataclass
 
 from equivalents import why_equivalent
-from mutants import Mutant, mutants
+from mutants import Function, Mutant, mutants
 
 import opdock
 from opdock import Kernel, Registry
@@ -72,12 +73,10 @@ def measure(plugins: list[str], every: int, seed: int) -> list[Outcome]:
         spec, tasks = registry.spec(base.op_name), _tasks(registry, base)
         print(base.op_name, end=" ", file=sys.stderr, flush=True)
         for mutant in mutants(subjects.of_task(tasks[0].model_copy(update={"kernel": base.name}))):
-            if reason := why_equivalent(spec, mutant):
-                outcomes.append(Outcome(base.op_name, mutant, False, reason))
-                continue
             switch.current = mutant
             is_caught = _is_caught(subjects, _in_order(tasks, mutant), switch, base)
-            outcomes.append(Outcome(base.op_name, mutant, is_caught, None))
+            reason = None if is_caught else why_equivalent(spec, mutant)
+            outcomes.append(Outcome(base.op_name, mutant, is_caught, reason))
     return outcomes
 
 
@@ -112,14 +111,17 @@ def _in_order(tasks: list[Task], mutant: Mutant) -> list[Task]:
 
 
 def _is_caught(subjects: Subjects, tasks: list[Task], switch: Switch, base: Kernel) -> bool:
-    def fails(task: Task, function: object) -> bool:
+    def failure(task: Task, function: Function) -> str | None:
         switch.current = function
         # A new judge, since one remembers the results that its checks share.
-        judge = Judge.of(subjects)
-        return judge.judge(Assignment(task, (ANY_FAILURE,))).result.status == "failed"
+        result = Judge.of(subjects).judge(Assignment(task, (ANY_FAILURE,))).result
+        return result.message if result.status == "failed" else None
 
     mutant = switch.current
-    return any(fails(task, mutant) and not fails(task, base.fn) for task in tasks)
+    for task in tasks:
+        if (message := failure(task, mutant)) and message != failure(task, base.fn):
+            return True
+    return False
 
 
 def report(outcomes: list[Outcome]) -> str:
