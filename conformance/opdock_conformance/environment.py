@@ -15,6 +15,8 @@ _INSTRUCTION_SETS = (
     *("SSE42", "AVX", "F16C", "FMA3", "AVX2", "AVX512F", "AVX512BW", "AVX512VNNI", "AVX512BF16"),
     *("AVX512FP16", "ASIMD", "ASIMDHP", "ASIMDDP", "SVE", "VSX", "VXE"),
 )
+# The starts of the names of variables that choose kernels, such as TF_ENABLE_ZENDNN_OPTS.
+_SWITCHES = ("TF_ENABLE_", "ONEDNN_MAX_CPU_ISA", "ONEDNN_DEFAULT_FPMATH_MODE")
 _RUNTIMES = ("ai-edge-litert", "onnxruntime", "tf2onnx")
 
 
@@ -38,8 +40,8 @@ def describe() -> dict[str, str]:
         "devices": ", ".join(device.name for device in tf.config.list_logical_devices()),
         "device_plugins": ", ".join(path.name for path in device_plugins()),
     }
-    for name in ("ONEDNN_MAX_CPU_ISA", "ONEDNN_DEFAULT_FPMATH_MODE"):
-        if name in os.environ:
+    for name in sorted(os.environ):
+        if name.startswith(_SWITCHES):
             environment[name.lower()] = os.environ[name]
     for name in _RUNTIMES:
         for distribution in metadata.distributions(name=name):

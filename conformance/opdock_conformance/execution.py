@@ -1,5 +1,6 @@
 """The ways to run a builder on numpy inputs. Each gives outputs, variables and gradients."""
 
+import contextlib
 import copy
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -116,8 +117,18 @@ class Feed:
             tape.watch(self.sources)
             outputs = run(self.tensors)
         targets, incoming = _targets(outputs, upstream)
-        gradients = tape.gradient(targets, list(self.sources.values()), incoming)
+        with self._backward_device():
+            gradients = tape.gradient(targets, list(self.sources.values()), incoming)
         return arrays({**outputs, **self.variables, **_gradients(self.sources, gradients)})
+
+    def _backward_device(self) -> contextlib.AbstractContextManager[Any]:
+        """Keep a CPU's backward pass on it, since TensorFlow would prefer an accelerator.
+
+        An accelerator's backward pass is left to TensorFlow: it may need ops that only a CPU has.
+        """
+        if tf.DeviceSpec.from_string(self.device).device_type == "CPU":
+            return tf.device(self.device)  # type: ignore[no-any-return]
+        return contextlib.nullcontext()
 
 
 class DirectFeed(Feed):

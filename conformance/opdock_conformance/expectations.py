@@ -15,6 +15,9 @@ from opdock_conformance.assignment import Assignment, Plan
 from opdock_conformance.options import CHECKS_VERSION
 from opdock_conformance.results import Result, Task
 
+_SHARED_BACKENDS = ("cpu", "gpu", "*")
+"""Those on which both TensorFlow and device plugins have kernels."""
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -38,6 +41,8 @@ class Expectations:
         checks_version: int = CHECKS_VERSION,
     ) -> None:
         self._stale, self._checks_version = set(plan.stale), checks_version
+        self._has_device_plugin = bool(plan.environment.get("device_plugins"))
+        self._file_entries = file_entries
         owned = [*((None, entry) for entry in file_entries), *plan.expected]
         self._entries = [
             (owner, entry) for owner, entry in owned if holds_in(entry, plan.environment)
@@ -97,7 +102,19 @@ class Expectations:
     def _is_strict(self, entry: ExpectedFailure, task: Task) -> bool:
         # An entry's author saw neither the ids that came later nor a run of an earlier version.
         was_seen = task.checks_version <= entry.checks_version <= self._checks_version
-        return entry.strict and entry.evidence == "seen" and was_seen
+        if not (entry.strict and entry.evidence == "seen" and was_seen):
+            return False
+        return not self._may_be_about_another_kernel(entry, task)
+
+    def _may_be_about_another_kernel(self, entry: ExpectedFailure, task: Task) -> bool:
+        """Whether a device plugin may have replaced the kernel in which a plugin saw its defect.
+
+        Device plugins also replace CPU kernels, by rewriting graphs, which no kernel table shows.
+        """
+        names_device_plugin = "device_plugins" in (entry.environment or {})
+        if not self._has_device_plugin or task.kernel != "native" or names_device_plugin:
+            return False
+        return entry not in self._file_entries and entry.backend in _SHARED_BACKENDS
 
 
 def covering(

@@ -19,6 +19,8 @@ from opdock_conformance.subject import has_generator
 from opdock_conformance.subjects import Subjects
 from opdock_conformance.variants import Variant
 
+_NOT_IN_KERNEL_TABLE = "no kernel is registered for this dtype"
+
 
 @dataclass(frozen=True)
 class _Place:
@@ -179,7 +181,7 @@ def _lacking(subjects: Subjects, kernel: Kernel, place: _Place) -> Iterator[Resu
     for variant in subjects.variants(kernel, "CPU"):
         if variant.has_first_types and variant.dtype not in present:
             task = _task(subjects.registry, kernel, place, variant, "values")
-            reason = f"the kernel does not run on {place.device_type} with this dtype"
+            reason = f"{_NOT_IN_KERNEL_TABLE} on {place.device_type}"
             yield Result.of(task, "skipped", reason, unsupported=True)
 
 
@@ -221,18 +223,27 @@ def _why_not_served(registry: Registry, kernel: Kernel, place: _Place, dtype: st
 
 
 def _filtered(tasks: list[Task], options: Options) -> list[Task]:
+    """The tasks of the selected checks and dtypes. What a device lacks stays, for any check."""
+    checks = [task.check for task in tasks if not _stands_for_every_check(task)]
     for wanted in options.checks:
-        if tasks and not any(selects_check(wanted, task.check) for task in tasks):
-            raise _unknown("check", wanted, [*FAMILIES, *(task.check for task in tasks)])
+        if checks and not any(selects_check(wanted, check) for check in checks):
+            raise _unknown("check", wanted, [*FAMILIES, *checks])
     for dtype in options.dtypes:
         if tasks and all(task.dtype != dtype for task in tasks):
             raise _unknown("dtype", dtype, [task.dtype for task in tasks])
     return [
         task
         for task in tasks
-        if not options.checks or any(selects_check(p, task.check) for p in options.checks)
+        if not options.checks
+        or _stands_for_every_check(task)
+        or any(selects_check(wanted, task.check) for wanted in options.checks)
         if not options.dtypes or task.dtype in options.dtypes
     ]
+
+
+def _stands_for_every_check(task: Task) -> bool:
+    """Whether it is the one result that `_lacking` gives for a dtype."""
+    return isinstance(task, Result) and task.message.startswith(_NOT_IN_KERNEL_TABLE)
 
 
 def _without_repeated_skips(tasks: list[Task]) -> list[Task]:

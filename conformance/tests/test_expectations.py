@@ -111,6 +111,32 @@ def test_an_entry_is_strict_only_on_what_its_author_saw(fields, id_version, run_
     assert applied([entry(**fields)], findings, run_version) == [if_passed, "xfailed"]
 
 
+@pytest.mark.parametrize(
+    ("device_plugins", "kernel", "fields", "in_file", "if_passed"),
+    [
+        ("", "native", {}, False, "xpassed"),
+        ("libacme.so", "native", {}, False, "passed"),
+        ("libacme.so", "native", {"backend": "cpu"}, False, "passed"),
+        ("libacme.so", "native", {}, True, "xpassed"),
+        ("libacme.so", "native", {"environment": {"device_plugins": "*acme*"}}, False, "xpassed"),
+        ("libacme.so", "portable", {}, False, "xpassed"),
+    ],
+)
+def test_a_device_plugin_need_not_have_tensorflows_defects(
+    device_plugins, kernel, fields, in_file, if_passed
+):
+    plan = dataclasses.replace(
+        PLAN,
+        environment={**PLAN.environment, "device_plugins": device_plugins},
+        expected=[] if in_file else [("acme", entry(**fields))],
+    )
+    expectations = Expectations(plan, [entry(**fields)] if in_file else [])
+    findings = outcomes(
+        "passed", "failed", tasks=[TASKS[0].model_copy(update={"kernel": kernel})] * 2
+    )
+    assert [expectations.apply(finding).status for finding in findings] == [if_passed, "xfailed"]
+
+
 def test_an_error_of_the_reference_is_never_expected(tmp_path):
     finding = Finding(Result.of(TASKS[0], "failed", "KeyError", kit_error=True))
     assert applied([entry()], [finding]) == ["failed"]

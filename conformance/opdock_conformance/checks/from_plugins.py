@@ -46,6 +46,8 @@ def checks(subject: Subject) -> Iterator[Check]:
         # Another plugin's check may trace the op among others, which a runtime cannot serve.
         if kernel.only_when_named and plugin is not registry.owner(kernel):
             continue
+        if check.dtypes is not None and subject.dtype not in check.dtypes:
+            continue
         if subject.schema.name in check.ops:
             yield Check(
                 check.id,

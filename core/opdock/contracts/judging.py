@@ -135,6 +135,8 @@ class Check:
     run: Callable[[Trial], None]
     _: KW_ONLY
     ops: Sequence[str]
+    dtypes: Sequence[str] | None = None
+    """The dtypes that it applies to. None is all."""
     every_dtype: bool = False
     """Otherwise the quick profile runs it for one dtype."""
     checks_version: int = 1

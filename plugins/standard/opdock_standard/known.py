@@ -14,6 +14,8 @@ BACKWARD = (*GRADIENTS, "state.overlap")
 """As `GRADIENTS`, for a backward pass that raises or is not repeatable."""
 EVERY_CHECK = ("*",)
 LOW_PRECISION = ("float16", "bfloat16")
+EVERY_BACKEND = "*"
+"""For a defect of a shape function or of a gradient function, which no vendor's kernel can fix."""
 
 _CHECKS_VERSION = 2
 
@@ -32,6 +34,7 @@ class Defects:
         dtypes: Sequence[str] = ("*",),
         always: Sequence[str] = (),
         sometimes: Sequence[str] = (),
+        backend: str = "cpu",
         **conditions: Any,
     ) -> None:
         """Record a defect that these ops, separated by spaces, have in each of these dtypes.
@@ -48,7 +51,7 @@ class Defects:
                     "native",
                     check,
                     reason,
-                    backend="cpu",
+                    backend=backend,
                     dtype=dtype,
                     strict=check in always,
                     checks_version=_CHECKS_VERSION,

@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opdock_standard.known import BACKWARD, EVERY_CHECK, LOW_PRECISION, VALUES, Defects
+from opdock_standard.known import (
+    BACKWARD,
+    EVERY_BACKEND,
+    EVERY_CHECK,
+    LOW_PRECISION,
+    VALUES,
+    Defects,
+)
 
 defects = Defects()
 
@@ -57,6 +64,7 @@ defects.add(
     always=["gradients.output"],
     sometimes=["gradients.sizes", "gradients.empty"],
     message=r"the gradient of constant_values from output is 0,",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "MirrorPad MirrorPadGrad",
@@ -69,6 +77,7 @@ defects.add(
     "The shape function refuses a block_shape whose length is unknown.",
     sometimes=["modes.*"],
     message="block_shape must have known size",
+    backend=EVERY_BACKEND,
 )
 
 # Gathers and scatters.
@@ -113,6 +122,7 @@ defects.add(
     sometimes=BACKWARD,
     attrs={"bad_indices_policy": "IGNORE"},
     message="does not index into",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "ScatterNd TensorScatterAdd TensorScatterSub ResourceScatterAdd ResourceScatterSub "
@@ -129,6 +139,7 @@ defects.add(
     sometimes=BACKWARD,
     when=lambda _, inputs: inputs["sparse_indices"].ndim < 2 or inputs["sparse_values"].ndim == 0,
     message="gradient of|InvalidArgumentError|ValueError",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "ResourceGather",
@@ -136,6 +147,7 @@ defects.add(
     sometimes=BACKWARD,
     when=lambda attrs, _: attrs["batch_dims"] > 0,
     message="gradient of|InvalidArgumentError|ValueError",
+    backend=EVERY_BACKEND,
 )
 
 # Mistaken inputs.

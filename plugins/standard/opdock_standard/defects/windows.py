@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opdock_standard.known import BACKWARD, EVERY_CHECK, LOW_PRECISION, VALUES, Defects
+from opdock_standard.known import (
+    BACKWARD,
+    EVERY_BACKEND,
+    EVERY_CHECK,
+    LOW_PRECISION,
+    VALUES,
+    Defects,
+)
 from opdock_standard.windows import spatial_part
 
 defects = Defects()
@@ -81,6 +88,7 @@ defects.add(
     "The shape function refuses a window larger than its input, where the kernel gives no output.",
     sometimes=["shapes.inferred", "placement.graph", "modes.*"],
     message="Negative dimension size",
+    backend=EVERY_BACKEND,
 )
 _EMPTY = "With an empty output, the gradient kernel leaves its result uninitialised, or crashes."
 defects.add(
@@ -189,6 +197,7 @@ defects.add(
     sometimes=BACKWARD,
     attrs={"padding": "EXPLICIT"},
     message="not in the list of allowed values|not in: ",
+    backend=EVERY_BACKEND,
 )
 
 # Mistaken inputs.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from opdock import Array, Check, Trial, UnsupportedError
+from opdock import Array, Check, Trial
 from opdock.testing import FINITE, assert_close, epsilon
 from opdock_standard.family import Family
 from opdock_standard.ops.convolution import bias_add, convolve
@@ -17,7 +17,10 @@ from opdock_standard.ops.normalisation import batch_norm
 
 family = Family("Fused chains")
 
-FUSED_DTYPES = ("float32", "float64", "float16", "bfloat16")
+FUSED_DTYPES = {
+    "BiasAdd": ("float32", "float64", "float16", "bfloat16"),
+    "FusedBatchNormV3": ("float32", "float16", "bfloat16"),
+}
 LEAKY_SLOPE = 0.25
 BATCH_NORM = {
     "is_training": False,
@@ -54,8 +57,6 @@ def judge_chains(trial: Trial, second: str) -> None:
     """Run a chain for each activation in one `tf.function`, twice, and compare the results."""
     import tensorflow as tf  # Deferred: listing ops must not load it.
 
-    if trial.dtype not in FUSED_DTYPES or (trial.dtype, second) == ("float64", "FusedBatchNormV3"):
-        raise UnsupportedError(f"no such chain is fused in {trial.dtype}")
     chains = [_draw_chain(trial, second, activation) for activation in ACTIVATIONS]
     first_inputs = [_draw_inputs(trial, chain) for chain in chains]
 
@@ -161,4 +162,7 @@ for check_id, second, ops in (
     ("modes.fused_batch_norm", "FusedBatchNormV3", ["Conv2D"]),
 ):
     run = functools.partial(judge_chains, second=second)
-    family.checks.append(Check(check_id, run, ops=ops, every_dtype=True, checks_version=2))
+    dtypes = FUSED_DTYPES[second]
+    family.checks.append(
+        Check(check_id, run, ops=ops, dtypes=dtypes, every_dtype=True, checks_version=2)
+    )

@@ -1,0 +1,65 @@
+"""What a device vendor's run depends on, tested without a device."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import opdock
+from opdock import Backend, Check, Kernel, OpSpec
+from opdock.testing import unary
+from opdock_conformance import devices, environment
+from opdock_conformance.assignment import Assignment
+from opdock_conformance.judge import Judge
+from opdock_conformance.options import Options
+from opdock_conformance.planning import plan
+
+NEG = OpSpec("Neg", reference=lambda x: np.negative(x), samples=unary())
+
+
+def registry_of(kernels=(), checks=()):
+    class Plugin:
+        opdock_ops = staticmethod(opdock.hookimpl(lambda: [NEG]))
+        opdock_kernels = staticmethod(opdock.hookimpl(lambda: list(kernels)))
+        opdock_checks = staticmethod(opdock.hookimpl(lambda: list(checks)))
+
+    return opdock.Registry([Plugin()])
+
+
+@pytest.mark.parametrize("checks", [(), ("shapes",)])
+def test_what_a_device_lacks_is_reported_whichever_checks_are_selected(monkeypatch, checks):
+    without_kernels = Backend("npu", device_types=("NPU",)), "/device:NPU:0"
+    monkeypatch.setattr(devices, "find", lambda name, registry: without_kernels)
+    options = Options(ops=("Neg",), dtypes=("float32", "float64"), checks=checks, device="/NPU:0")
+    found = [(task.dtype, task.unsupported) for task in plan(registry_of(), options).tasks]
+    assert found == [("float32", True), ("float64", True)]
+
+
+def test_a_plugins_check_is_planned_only_for_its_dtypes():
+    check = Check("modes.mine", print, ops=["Neg"], dtypes=["float64"], every_dtype=True)
+    tasks = plan(registry_of(checks=[check]), Options(ops=("Neg",), checks=("modes.mine",))).tasks
+    assert [task.dtype for task in tasks] == ["float64"]
+
+
+def test_the_backward_pass_of_a_cpu_kernel_stays_on_its_cpu():
+    backward_devices = set()
+
+    @tf.custom_gradient
+    def negate(x):
+        def backward(upstream):
+            gradient = -upstream
+            backward_devices.add(gradient.device)
+            return gradient
+
+        return -x, backward
+
+    registry = registry_of([Kernel("Neg", lambda x: negate(x), name="mine", dtypes=("float32",))])
+    options = Options(kernels=("mine",), checks=("gradients.y",), device="/CPU:1")
+    (task,) = plan(registry, options).tasks
+    evidence = Judge(registry, options, lambda progress: None).judge(Assignment(task))
+    assert evidence.result.status == "passed"
+    assert {device.rpartition("device:")[2] for device in backward_devices} == {"CPU:1"}
+
+
+def test_the_report_records_the_switch_of_a_device_plugin(monkeypatch):
+    monkeypatch.setenv("TF_ENABLE_ACME_OPTS", "1")
+    assert environment.describe()["tf_enable_acme_opts"] == "1"
