@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 from opdock.extend.testing import numbers
-from opdock_standard.known import VALUES, Defects
+from opdock_standard.known import BACKWARD, VALUES, Defects
 
 defects = Defects()
 
 COMPLEX = ("complex*",)
-BACKWARD = ("gradients.[!se]*",)
-"""The check of an output's gradient, which runs in every dtype."""
 
 Condition = Callable[[Mapping[str, Any], Mapping[str, Any]], bool]
 
@@ -93,8 +91,8 @@ defects.add(
 )
 defects.add(
     "Pow",
-    "The error of the vector code grows with the exponent.",
-    dtypes=["float32", "float64"],
+    "With one whole exponent for all elements, its error grows with that exponent.",
+    dtypes=["float64"],
     sometimes=VALUES,
     message=r"is (\S{4})\S*, expected \1",
     when=where("y", lambda y: abs(y) > 20),
@@ -117,8 +115,8 @@ defects.add(
     "Digamma",
     "Its gradient calls Polygamma, which has no float16 kernel.",
     dtypes=["float16"],
-    always=BACKWARD,
-    sometimes=["gradients.*", "modes.*"],
+    always=["gradients.y"],
+    sometimes=BACKWARD,
     message="Polygamma",
 )
 
@@ -149,17 +147,17 @@ defects.add(
 )
 defects.add(
     "Sigmoid",
-    "It gives NaN where the exponential of the real part overflows.",
+    "It may give NaN where the exponential of the real part overflows.",
     dtypes=COMPLEX,
     sometimes=VALUES,
     message="is nan",
     when=where("x", lambda z: z.real > 88),
 )
 defects.add(
-    "Sign SquaredDifference MulNoNan Xdivy Xlogy Xlog1py SigmoidGrad TanhGrad",
+    "Sign SquaredDifference MulNoNan Xdivy Xlogy Xlog1py",
     "Its gradient has the formula for real numbers, which is wrong for complex ones.",
     dtypes=COMPLEX,
-    always=BACKWARD,
+    always=["gradients.[yz]"],
     sometimes=["gradients.*"],
     message="part of the gradient",
 )
@@ -167,8 +165,8 @@ defects.add(
     "ClipByValue",
     "Its gradient compares with Less, which takes no complex numbers.",
     dtypes=COMPLEX,
-    always=BACKWARD,
-    sometimes=["gradients.*", "modes.*"],
+    always=["gradients.output"],
+    sometimes=BACKWARD,
     message="not in (the )?list of allowed values",
 )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock_standard.known import LOW_PRECISION, VALUES, Defects
+from opdock_standard.known import EVERY_CHECK, LOW_PRECISION, VALUES, Defects
 
 defects = Defects()
 
@@ -66,7 +66,7 @@ defects.add(
 defects.add(
     "ArgMax ArgMin",
     "It reads an int16 axis as an int32, half of which is foreign memory.",
-    sometimes=VALUES,
+    sometimes=EVERY_CHECK,
     attrs={"Tidx": "int16"},
 )
 defects.add(
@@ -105,7 +105,7 @@ defects.add(
 defects.add(
     "Where",
     "It refuses a scalar.",
-    sometimes=("shapes*", *VALUES),
+    sometimes=EVERY_CHECK,
     message="Unhandled input dimensions: 0",
 )
 defects.add(
@@ -113,7 +113,7 @@ defects.add(
     "The kernel that is registered for float16 only raises an error.",
     dtypes=["float16"],
     always=["values"],
-    sometimes=["*"],
+    sometimes=EVERY_CHECK,
     message="No WhereOp available for float16",
 )
 defects.add(
