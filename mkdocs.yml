@@ -38,6 +38,7 @@ nav:
       - fused-kernels.md
   - About:
       - tensorflow-defects.md
+      - tensorflow-defects-math.md
       - tensorflow-defects-tensors.md
       - limits.md
       - performance.md

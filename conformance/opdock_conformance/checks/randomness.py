@@ -81,4 +81,6 @@ def _surprise(case: Case, results: Observation) -> float:
             for row in array.reshape(-1, array.shape[-1] if array.ndim else 1):
                 _, counts = np.unique(row, return_counts=True)
                 surprise -= row.size * np.log(np.sum(np.square(counts / row.size)))
+                if surprise >= MIN_SURPRISE:  # More would change nothing, and rows may be many.
+                    break
     return surprise
