@@ -40,13 +40,16 @@ def describe() -> dict[str, str]:
         "devices": ", ".join(device.name for device in tf.config.list_logical_devices()),
         "device_plugins": ", ".join(path.name for path in device_plugins()),
     }
-    for name in sorted(os.environ):
-        if name.startswith(_SWITCHES):
-            environment[name.lower()] = os.environ[name]
+    environment |= {name.lower(): value for name, value in switches().items()}
     for name in _RUNTIMES:
         for distribution in metadata.distributions(name=name):
             environment.setdefault(name, distribution.version)
     return environment
+
+
+def switches() -> dict[str, str]:
+    """The environment variables that are set and that choose kernels."""
+    return {name: os.environ[name] for name in sorted(os.environ) if name.startswith(_SWITCHES)}
 
 
 def device_plugins() -> list[Path]:

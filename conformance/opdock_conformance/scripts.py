@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opdock.extend.testing import numbers
+from opdock_conformance import environment
 from opdock_conformance.assignment import Evidence
 from opdock_conformance.options import ModelOptions, Options
 from opdock_conformance.results import Detail, Result
@@ -78,6 +79,16 @@ def _call_text(
     function: str, arguments: dict[str, str], imports: list[str], pickled_plugins: bytes | None
 ) -> str:
     """A script that calls one of the kit's functions."""
+    if switches := environment.switches():
+        settings = [f"os.environ.setdefault({name!r}, {v!r})" for name, v in switches.items()]
+        imports = [
+            "import os",
+            "",
+            "# The switches of the run that failed.",
+            *settings,
+            "",
+            *imports,
+        ]
     if pickled_plugins:
         imports = [*imports, "import base64, pickle"]
         text = base64.b64encode(pickled_plugins).decode()

@@ -1,5 +1,7 @@
 """What a device vendor's run depends on, tested without a device."""
 
+import os
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,6 +14,7 @@ from opdock_conformance.assignment import Assignment
 from opdock_conformance.judge import Judge
 from opdock_conformance.options import Options
 from opdock_conformance.planning import plan
+from opdock_conformance.scripts import with_detail
 
 NEG = OpSpec("Neg", reference=lambda x: np.negative(x), samples=unary())
 
@@ -60,6 +63,19 @@ def test_the_backward_pass_of_a_cpu_kernel_stays_on_its_cpu():
     assert {device.rpartition("device:")[2] for device in backward_devices} == {"CPU:1"}
 
 
-def test_the_report_records_the_switch_of_a_device_plugin(monkeypatch):
+def test_reports_and_scripts_keep_the_switch_of_a_device_plugin(monkeypatch):
+    def wrong_when_on(x):
+        return x if os.environ.get("TF_ENABLE_ACME_OPTS") == "1" else -x
+
     monkeypatch.setenv("TF_ENABLE_ACME_OPTS", "1")
     assert environment.describe()["tf_enable_acme_opts"] == "1"
+    registry = registry_of([Kernel("Neg", wrong_when_on, name="mine", dtypes=("float32",))])
+    options = Options(kernels=("mine",), checks=("values.edges",))
+    (task,) = plan(registry, options).tasks
+    evidence = Judge(registry, options, lambda progress: None).judge(Assignment(task))
+    script = with_detail(evidence, options, None).detail.script
+
+    monkeypatch.delenv("TF_ENABLE_ACME_OPTS")
+    monkeypatch.setattr(opdock, "default_registry", lambda: registry)
+    with pytest.raises(AssertionError, match="expected"):
+        exec(script, {})
