@@ -1,46 +1,92 @@
-"""A MkDocs hook that writes a page for each op from its schema."""
+"""A MkDocs hook that writes a page for each op, and lists those pages in the op reference."""
 
+import collections
+import functools
 import html
-import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
+from mkdocs.structure.pages import Page
 
 import opdock
 from opdock.registry.describe import describe
 
-PLUGINS = ("lstm", "optimizers", "cudnn", "tpu_embedding")
-SECTIONS = ("attributes", "inputs", "outputs", "kernels")
+PLUGINS = ("lstm", "optimizers", "cudnn", "tpu_embedding", "standard")
+TESTING = {"samples": "Samples", "comparison": "Comparison", "unspecified": "Unspecified"}
+
+
+@functools.cache
+def _registry() -> opdock.Registry:
+    return opdock.Registry(PLUGINS)
+
+
+def _ops_by_heading() -> dict[str, list[str]]:
+    """The declared ops by plugin, and then the standard plugin's other ops by family."""
+    registry = _registry()
+    groups = collections.defaultdict(list)
+    for plugin in PLUGINS:
+        groups[f"Declared by `{plugin}`"] = [op.schema.name for op in registry.ops(plugin)]
+    for name in sorted(registry.named_specs(), key=lambda op: (registry.spec(op).family, op)):
+        groups[f"Standard: {registry.spec(name).family}"].append(name)
+    return groups
+
+
+def _file_name(op: str) -> str:
+    return f"{op.replace('>', '')}.md"  # An op's name may have a namespace: Addons>GatherTree.
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    registry = opdock.Registry(PLUGINS)
-    ops = [describe(registry, op.schema.name) for name in PLUGINS for op in registry.ops(name)]
-    for op in ops:
-        files.append(File.generated(config, f"ops/{op['name']}.md", content=_page(op)))
-    files.append(File.generated(config, "ops/index.md", content=_index(ops)))
+    for ops in _ops_by_heading().values():
+        for op in ops:
+            files.append(File.generated(config, f"ops/{_file_name(op)}", content=_page(op)))
     return files
 
 
-def _index(ops: list[dict[str, Any]]) -> str:
-    parts = ["# Op reference"]
-    for plugin, own in itertools.groupby(ops, key=lambda op: op["plugin"]):
-        parts += [f"## {plugin}", "\n".join(f"- [{op['name']}]({op['name']}.md)" for op in own)]
+def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
+    if page.file.src_uri != "ops/index.md":
+        return markdown
+    parts = [markdown]
+    for heading, ops in _ops_by_heading().items():
+        parts += [f"## {heading}", ", ".join(f"[{_cell(op)}]({_file_name(op)})" for op in ops)]
     return "\n\n".join(parts)
 
 
-def _page(op: Mapping[str, Any]) -> str:
-    parts = [f"# {op['name']}", f"`from opdock_{op['plugin']} import {op['name']}`"]
-    # Formulas are full of stars and underscores, so the docstring is shown as it is written.
-    parts.append(f"```text\n{op['doc']}\n```")
-    for section in SECTIONS:
+def _page(name: str) -> str:
+    op = describe(_registry(), name)
+    parts = [f"# {_cell(name)}"]
+    if op["plugin"] == "standard" or op["testing"]:
+        parts.append(f"To test its kernels, run `opdock conform --op '{name}'`.")
+    else:
+        parts.append(f"`from opdock_{op['plugin']} import {name}`")
+    if op["doc"]:
+        # Formulas are full of stars and underscores, so the docstring is shown as it is written.
+        parts.append(f"```text\n{op['doc']}\n```")
+    if op["testing"]:
+        facts = (f"- **{TESTING[topic]}.** {_cell(text)}" for topic, text in op["testing"].items())
+        parts += ["## How it is tested", "\n".join(facts)]
+    if defects := _known_defects().get(name):
+        parts += ["## Known defects", "\n".join(f"- {defect}" for defect in defects)]
+    for section in ("attributes", "inputs", "outputs", "kernels"):
         if op[section]:
             parts += [f"## {section.title()}", _table(op[section])]
     if op["rules"]:
         parts += ["## Rules", "\n".join(f"- {_cell(rule)}" for rule in op["rules"])]
     return "\n\n".join(parts)
+
+
+@functools.cache
+def _known_defects() -> dict[str, list[str]]:
+    """For each op, one line for each reason that its expected failures give."""
+    dtypes = collections.defaultdict(set)
+    for _, entry in _registry().expected_failures():
+        dtypes[entry.op, entry.kernel, entry.backend, entry.reason].add(entry.dtype)
+    lines = collections.defaultdict(list)
+    for (op, kernel, backend, reason), names in dtypes.items():
+        where = [kernel, backend, *sorted(names)]
+        lines[op].append(_cell(f"{', '.join(each for each in where if each != '*')}: {reason}"))
+    return lines
 
 
 def _table(rows: list[Mapping[str, Any]]) -> str:
