@@ -1,10 +1,10 @@
 site_name: opdock
-site_description: A registry of TensorFlow ops with a conformance kit
+site_description: The conformance suite and op registry for TensorFlow
 theme:
   name: readthedocs
   highlightjs: false
 use_directory_urls: false
-hooks: [docs/op_pages.py]
+hooks: [docs/api_pages.py, docs/op_pages.py]
 exclude_docs: |
   *.py
   __pycache__/
@@ -17,29 +17,42 @@ markdown_extensions:
       permalink: true
 nav:
   - index.md
+  - Getting started:
+      - install.md
+      - glossary.md
+      - troubleshooting.md
+  - Testing kernels:
+      - tutorial.md
+      - conformance.md
+      - checks.md
+      - standard.md
+      - vendors.md
+      - testing-an-op.md
+  - Models and programs:
+      - porting.md
+      - porting-keras.md
+      - running-programs.md
+      - runtimes.md
   - Calling ops:
       - builders.md
       - lstm.md
       - optimizers.md
       - cudnn.md
       - tpu-embedding.md
-      - ops/index.md
-  - Models and programs:
-      - porting.md
-      - porting-keras.md
-      - running-programs.md
-  - Kernels and plugins:
-      - tutorial.md
-      - conformance.md
-      - checks.md
-      - declaring-ops.md
+  - Extending opdock:
       - plugins.md
-      - recurrent.md
+      - declaring-ops.md
       - fused-kernels.md
-  - About:
+      - recurrent.md
+  - Findings:
+      - scoreboard.md
       - tensorflow-defects.md
       - tensorflow-defects-math.md
       - tensorflow-defects-tensors.md
+  - Reference:
+      - api.md
+      - ops/index.md
+      - stability.md
       - limits.md
       - performance.md
       - architecture.md
