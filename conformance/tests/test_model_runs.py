@@ -36,6 +36,7 @@ def planted():
     for name in ("first", "second"):
         tf.nn.relu(x, name)
     tf.math.sigmoid(x, "gate")
+    tf.nn.conv2d(x[None, :, :, None], np.ones((3, 3, 1, 2), "float32"), 1, "SAME", name="conv")
     tf.math.zeta(tf.abs(x) + 2, 1.0, "zeta")
     tf.raw_ops.MatrixDiagPartV2(input=x, k=0, padding_value=0.0, name="diagonal")
 
@@ -65,6 +66,7 @@ def test_each_node_has_a_verdict(on_onnx_runtime):
         "passed",
         ["first", "second"],
     )
+    assert (by_node["conv"]["status"], by_node["conv"]["message"]) == ("passed", "")
     assert by_node["zeta"]["unsupported"]
     assert by_node["zeta"]["detail"]["shapes"]["x"] == "(3, 6)"
     assert (by_node["diagonal"]["status"], by_node["diagonal"]["message"]) == (
