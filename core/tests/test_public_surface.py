@@ -37,6 +37,7 @@ MODULES = [
     "opdock_cudnn",
     "opdock_lstm",
     "opdock_optimizers",
+    "opdock_runtimes",
     "opdock_tpu_embedding",
 ]
 
