@@ -11,7 +11,7 @@ from opdock_conformance.errors import UsageError
 
 def configure() -> None:
     """Set up two logical CPUs, no fallback between devices, and true float32."""
-    # Devices can only be set before TensorFlow's runtime starts. After that, those there serve.
+    # Devices can only be set before TensorFlow's runtime starts. Later, the existing ones are used.
     with contextlib.suppress(RuntimeError):
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(

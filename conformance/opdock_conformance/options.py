@@ -37,7 +37,7 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class Options:
-    """An empty filter selects everything. A check selects its details too."""
+    """A run's options. An empty filter selects all, and `modes` selects `modes.xla` too."""
 
     plugins: tuple[str, ...] = ()
     ops: tuple[str, ...] = ()

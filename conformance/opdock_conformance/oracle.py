@@ -19,7 +19,7 @@ _PROBE_STEP = 1e-9
 
 
 class Oracle:
-    """Inputs and results go by label. Results are the outputs and the variables' new values."""
+    """The reference's results for one case, by label: the outputs and the variables' new values."""
 
     def __init__(self, subject: Subject, case: Case) -> None:
         self.subject, self.case = subject, case

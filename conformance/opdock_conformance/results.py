@@ -80,6 +80,8 @@ class Detail(_Record):
 
 
 class Result(Task):
+    """The outcome of one check, for one kernel, backend and dtype."""
+
     status: Status
     message: _Text = ""
     cases: int = 0
@@ -119,6 +121,8 @@ class Unexercised(_Record):
 
 
 class Report(_Record):
+    """Every result of a run, with its settings and environment. `--json` saves it."""
+
     format: Literal[1] = 1
     checks_version: int = 1
     """The version of the checks that ran. It rises when checks are added or made harder."""
@@ -153,10 +157,12 @@ class Report(_Record):
 
     @property
     def failures(self) -> list[Result]:
+        """The results that failed, crashed, or passed although they were expected to fail."""
         return [result for result in self.results if result.status in BAD]
 
     @property
     def ok(self) -> bool:
+        """Whether the run passed: it has no failures and no problems."""
         return not self.failures and not self.problems
 
     @property

@@ -1,4 +1,4 @@
-"""A registry of TensorFlow ops. Importing it does not import TensorFlow."""
+"""The op registry for TensorFlow. Importing this package does not import TensorFlow."""
 
 from opdock import _pickled_paths, ops
 from opdock.authoring.node_runs import node_run_index

@@ -24,11 +24,11 @@ class Check:
     version: int = 1
     """The first version of the checks that has this id."""
     every_dtype: bool = False
-    """Otherwise the quick profile runs it for one dtype."""
+    """Whether the quick profile runs it for every dtype, and not only for the first."""
     every_variant: bool = False
     """It also runs for each value of the other type attributes."""
     traces: bool = False
-    """A trace costs as much as a hundred eager cases, so it stops after few valid ones."""
+    """Whether it traces. A trace costs as much as a hundred eager cases, so it runs few."""
     may_be_empty: bool = False
     """The op may allow none of its cases. It is then skipped."""
     split: Callable[[Subject, Case], Iterable[Case]] | None = None

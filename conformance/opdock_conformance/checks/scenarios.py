@@ -142,6 +142,6 @@ def _run_traced(feed: execution.Feed) -> Observation:
 
 
 def _placed(subject: Subject, case: Case, run: Callable[[execution.Feed], Observation]) -> None:
-    """Every step runs on the device, so the state that they make should be there too."""
+    """Check that the state which the steps make is on the device that they run on."""
     placed = replace(subject, device=placement.devices_for(subject)[0])
     _play(placed, case, lambda _, step: run(_feed(placed, step)), is_traced=True)

@@ -32,7 +32,7 @@ class Sampler(abc.ABC):
 
     @property
     def max_shrink_attempts(self) -> int:
-        """A count and not a time, so that one seed always gives one result."""
+        """The limit on shrinking. It is a count and not a time, so that runs are repeatable."""
         return 30
 
     def rng(self, purpose: str) -> np.random.Generator:

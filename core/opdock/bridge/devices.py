@@ -24,7 +24,7 @@ def _present(device: str) -> str:
 
 
 def _gpu_count() -> int:
-    """As many as the logical devices will be. Listing those would start the runtime."""
+    """Count the logical GPUs without listing them, which would start the runtime."""
     gpus = tf.config.get_visible_devices("GPU")
     return sum(len(tf.config.get_logical_device_configuration(gpu) or [gpu]) for gpu in gpus)
 

@@ -52,7 +52,7 @@ class BridgedNode:
     def check_not_running(self) -> None:
         if self in _running.nodes:
             raise PluginError(
-                f"{self.op}: kernel {self._kernel_name!r} calls the op that it stands in for, "
+                f"{self.op}: kernel {self._kernel_name!r} calls the op that it implements, "
                 "and TensorFlow has no CPU kernel of its own for that call"
             )
 
@@ -181,7 +181,7 @@ def _as_tensor(value: Any) -> tf.Tensor:
 
 
 def _dtypes(arg: Any, node_def: Any) -> list[tf.DType]:
-    """Of each tensor of an OpDef's argument."""
+    """Return the dtype of each tensor of an OpDef's argument."""
     attrs = node_def.attr
     if arg.type_list_attr:
         return [tf.as_dtype(dtype) for dtype in attrs[arg.type_list_attr].list.type]

@@ -45,11 +45,11 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="opdock")
 def command() -> None:
-    """A registry of TensorFlow ops, with a conformance kit."""
+    """The conformance suite and op registry for TensorFlow."""
 
 
 def main() -> NoReturn:
-    environment = dict(os.environ)  # As it came, for the program that `run` starts.
+    environment = dict(os.environ)  # Unchanged, for the program that `run` starts.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # The commands name broken plugins themselves.
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):

@@ -15,7 +15,7 @@ from opdock.contracts.model_report import Finding, ModelReport, UnportableError
 from opdock.models import api
 from opdock.registry.registry import default_registry
 
-# Of these a model has dozens that differ in nothing but the name. The JSON has each.
+# A model has dozens of these findings that differ only in the node's name. The JSON has them all.
 _COUNTED = {"absent_device", "unpinned", "uncalled"}
 _MOST_NAMED = 3
 _ADVICE = "can_be_cut"

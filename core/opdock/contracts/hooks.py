@@ -14,11 +14,12 @@ if TYPE_CHECKING:
 
 hookspec = pluggy.HookspecMarker("opdock")
 hookimpl = pluggy.HookimplMarker("opdock")
+"""The decorator that marks a plugin's function as a hook."""
 
 
 @hookspec
 def opdock_ops() -> list[OpSpec]:
-    """New ops. Listing ops calls this hook, so it should not import TensorFlow."""
+    """Op specs. Listing ops calls this hook, so it should not import TensorFlow."""
     raise NotImplementedError
 
 
@@ -42,7 +43,7 @@ def opdock_checks() -> list[Check]:
 
 @hookspec
 def opdock_expected_failures() -> list[ExpectedFailure]:
-    """Known defects of the plugin's own kernels."""
+    """Checks that the plugin's own kernels are known to fail. They change only reports."""
     raise NotImplementedError
 
 
@@ -60,7 +61,7 @@ def opdock_import_patches() -> list[ImportPatch]:
 
 @hookspec
 def opdock_model_repairs() -> list[Repair]:
-    """What `port` should mend in a graph besides its nodes and pins."""
+    """What `port` should fix in a graph besides its nodes and pins."""
     raise NotImplementedError
 
 

@@ -14,11 +14,12 @@ from opdock.contracts.kernel import Kernel
 from opdock.declaration.op import Op
 
 Array: TypeAlias = npt.NDArray[Any]
+"""A numpy array of any dtype."""
 Scope: TypeAlias = Callable[[], AbstractContextManager[object]]
 
 
 class Draft(Protocol):
-    """A sample in the making. The kit draws whatever `prepare` leaves out of `inputs`."""
+    """A sample that is being drawn. The kit draws whatever `prepare` leaves out of `inputs`."""
 
     op: str
     dtype: str
@@ -29,7 +30,7 @@ class Draft(Protocol):
     inputs: dict[str, Any]
 
     def random(self, shape: Sequence[int], low: float = ..., high: float = ...) -> Array:
-        """Asymmetric values of the sample's dtype."""
+        """Draw values of the sample's dtype. The default range is not centred on zero."""
 
     def draw(self, name: str) -> Any:
         """The input of that name, drawn now by its declaration if it is not in `inputs` yet."""
@@ -54,7 +55,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Scenario:
-    """Judges ops whose state is not among their inputs. It runs inside `fresh()`."""
+    """A sequence of calls that tests an op with hidden state. It runs inside `fresh()`."""
 
     name: str
     steps: Callable[[np.random.Generator], Sequence[Step]]
@@ -65,11 +66,11 @@ class Scenario:
 
 @dataclass(frozen=True)
 class OpSpec:
-    """An op, with what its kernels are judged against.
+    """An op with its reference, samples and comparison, by which the kit tests its kernels.
 
     `reference` is called as a kernel is, with numpy arrays whose floats are float64. It changes
     variables in place, masks with `numpy.ma` the elements that the op leaves undefined, and
-    returns None for an output that is the kernel's own business. It may take its inputs by
+    returns None for an output that should not be compared. It may take its inputs by
     position, as `np.abs` does, and need name only the attributes that it uses.
     """
 
@@ -138,6 +139,6 @@ class Check:
     dtypes: Sequence[str] | None = None
     """The dtypes that it applies to. None is all."""
     every_dtype: bool = False
-    """Otherwise the quick profile runs it for one dtype."""
+    """Whether the quick profile runs it for every dtype, and not only for the first."""
     checks_version: int = 1
     """The first version of the checks that has it."""

@@ -12,11 +12,13 @@ from opdock.declaration.op import Op
 from opdock.errors import PluginError
 
 NATIVE_PRIORITY = 100
+"""The default priority of `Kernel.native`."""
 PORTABLE_PRIORITY = 200
+"""The priority of most built-in portable kernels."""
 
 
 class Tolerance(NamedTuple):
-    """An element passes if its error is at most `atol + rtol * scale`; see the checks' page."""
+    """An allowed error: `atol`, plus `rtol` times the element's or the tensor's typical size."""
 
     rtol: float
     atol: float
@@ -57,7 +59,7 @@ class Kernel:
     )
     """What it gets wrong. A function in place of the list gives the reason for a call, or None."""
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict, repr=False)
-    """By dtype, in place of the kit's own. Reports show that they were used."""
+    """Tolerances by dtype, in place of the kit's own. Reports show that they were used."""
     stock_ops: bool = True
     """It traces to ops that stock TensorFlow has, so a saved graph needs no plugin."""
     calls_python: bool = False

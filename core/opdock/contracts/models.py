@@ -10,9 +10,10 @@ from opdock.contracts.model_report import ModelReport
 
 @dataclass(frozen=True)
 class Repair:
-    """`mend` changes a MetaGraphDef in place, and gives a sentence for each change.
+    """A fix that `port` applies to a graph before it replaces any node.
 
-    `port` runs it before it replaces any node. A bare GraphDef comes as its `graph_def`.
+    `mend` changes a MetaGraphDef in place, and gives a sentence for each change. A bare GraphDef
+    comes as its `graph_def`.
     """
 
     name: str

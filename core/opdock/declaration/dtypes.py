@@ -3,6 +3,7 @@
 from typing import Any
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+"""The four real floating-point dtypes, which `T` may be unless an op declares otherwise."""
 COMPLEX = ("complex64", "complex128")
 KNOWN = frozenset(
     {*FLOATS, *COMPLEX, "bool", "string", "resource", "variant"}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @runtime_checkable
 class Inst(Protocol):
-    """Besides these, an Inst has each output as a tensor and each input as an `Input`."""
+    """A graph node that has each output as a tensor and each input as an `Input`, by name."""
 
     @property
     def op(self) -> "tf.Operation": ...
@@ -79,7 +79,7 @@ class Node:
 
 @unconverted
 def wrap(operation: "tf.Operation", registry: "Registry | None" = None) -> Node:
-    """The Inst of a node that exists already, whoever made it."""
+    """Return the Inst of an existing node, which need not come from a builder."""
     from opdock.runtime import nodes
 
     return nodes.wrap(operation, registry)

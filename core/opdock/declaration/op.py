@@ -76,7 +76,9 @@ class Build(_Method, Generic[P, R]):
 
 
 class Op:
-    """A subclass declares the op of its own name, unless that starts with an underscore.
+    """The base of op declarations. An instance is an immutable builder for calls of its op.
+
+    A subclass declares the op of its own name, unless that starts with an underscore.
 
     The class arguments `rules` and `sizes` are inherited where they are not given.
     """

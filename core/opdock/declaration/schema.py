@@ -99,7 +99,7 @@ class Arg:
 
 
 class Schema:
-    """`attrs`, `inputs` and `outputs` are the pydantic models; the rest is derived from them."""
+    """An op's declaration. `attrs`, `inputs` and `outputs` are its pydantic models."""
 
     def __init__(
         self,

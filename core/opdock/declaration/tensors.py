@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     Tensor: TypeAlias = tf.Tensor
 else:
     Tensor = Any
+    """`tf.Tensor` for type checkers. Using it does not import TensorFlow."""
 
 TensorLike: TypeAlias = Any
 """A tensor, a variable, a numpy array or a Python value."""
 
 TensorList: TypeAlias = Sequence[Any]
+"""A list of tensors, for an input or output that has a `Count`."""
 
 
 class Tensors(BaseModel):
@@ -39,7 +41,7 @@ class Tensors(BaseModel):
 
 
 class Edges(Tensors):
-    """Mixed with an op's inputs and outputs, tells type checkers the names on its Inst."""
+    """A base class that, with an op's inputs and outputs, tells type checkers its Inst's names."""
 
     if TYPE_CHECKING:
 
@@ -66,7 +68,7 @@ class Conditional:
 
 
 class Shape(Conditional):
-    """A symbolic shape. Of several, the first that holds counts; with none, any shape fits.
+    """A symbolic shape. If a tensor has several, the first whose condition is true applies.
 
     `""` is a scalar, `?` is any size, and one entry `*name` is any number of sizes.
     """

@@ -5,6 +5,7 @@ from typing import Protocol, TypeAlias
 import tensorflow as tf
 
 Tensors: TypeAlias = tuple[tf.Tensor, ...]
+"""A cell's weights, state or values."""
 
 
 class Cell(Protocol):

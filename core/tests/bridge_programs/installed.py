@@ -204,7 +204,7 @@ def case_a_wrong_output_is_an_error():
 
 def case_a_kernel_that_calls_its_own_op_is_refused():
     for acme.body in (custom, tf.function(custom)):
-        with pytest.raises(tf.errors.OpError, match="calls the op that it stands in for"):
+        with pytest.raises(tf.errors.OpError, match="calls the op that it implements"):
             custom(1.0)
 
 

@@ -20,7 +20,7 @@ from opdock import (
 from opdock_cudnn import h5, programs, reference, repairs, samples
 from opdock_cudnn.ops import params, rnn
 
-# On a GPU cuDNN is the faster, so it wins wherever it has no known defect.
+# On a GPU cuDNN is faster, so it wins wherever it has no known defect.
 _CUDNN_PRIORITY = PORTABLE_PRIORITY + 100
 
 _FORWARD = (rnn.CudnnRNN, rnn.CudnnRNNV2, rnn.CudnnRNNV3)

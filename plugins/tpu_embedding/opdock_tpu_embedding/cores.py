@@ -14,7 +14,7 @@ _chosen: ContextVar[int | None] = ContextVar("tpu_embedding_core", default=None)
 
 @contextmanager
 def on_core(core: int) -> Iterator[None]:
-    """Emulated ops that this thread calls or traces inside run as that core, of all hosts' cores.
+    """A context in which this thread's emulated ops run as that core, counted over all hosts.
 
     A graph keeps the core that it was traced with, so enter this inside a `tf.function`.
     """

@@ -16,7 +16,7 @@ def host_cpu() -> str:
 
 
 def check_present(device: str) -> None:
-    """Soft placement would put a shard elsewhere without a word."""
+    """Raise if the device is absent, since soft placement would silently move the shard."""
     present = [logical.name for logical in tf.config.list_logical_devices()]
     try:
         wanted = tf.DeviceSpec.from_string(device)

@@ -79,7 +79,7 @@ def reset() -> None:
 
 
 class fresh_engine:
-    """Inside, all threads see an unconfigured engine. Afterwards the earlier one is back.
+    """A context in which all threads see a new engine. It restores the earlier one on exit.
 
     Entering the same object again resumes its engine.
     """

@@ -1,4 +1,4 @@
-"""The declarations, held against TensorFlow's own shape inference for the real ops."""
+"""The declarations, compared with TensorFlow's own shape inference for the real ops."""
 
 import gc
 import inspect

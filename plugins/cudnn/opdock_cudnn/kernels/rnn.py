@@ -74,6 +74,6 @@ def _run(
 
 
 def _leading_sizes_swapped(state: Tensor) -> Tensor:
-    """Not a transpose: TensorFlow hands batch-major states to cuDNN as the same memory."""
+    """Reshape batch-major states. TensorFlow hands them to cuDNN without a transpose."""
     first, second, width = sizes(state)
     return tf.reshape(state, [second, first, width])

@@ -104,7 +104,7 @@ def _update(step: Step, grad: Tensor, indices: Tensor) -> Tensor:
 
 
 def _all_or_none(rows: Tensor, table: Tensor) -> Tensor:
-    """XLA and GPUs skip the write to a bad row in silence. Make them skip all others with it."""
+    """Make one bad index cancel every write. XLA and GPUs would silently skip only its own."""
     height = tf.raw_ops.VariableShape(input=table, out_type=tf.int64)[0]
     return tf.where(tf.reduce_all((rows >= 0) & (rows < height)), rows, height)
 

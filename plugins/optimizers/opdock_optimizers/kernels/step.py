@@ -46,5 +46,5 @@ class Step(NamedTuple):
 
 
 def locked(use_locking: bool) -> AbstractContextManager[object]:
-    """Eager updates take turns on request. A graph gets no mutex: XLA could not compile it."""
+    """Lock an eager update that asks for it. A graph gets no lock, as XLA cannot compile one."""
     return _eager_lock if use_locking and tf.executing_eagerly() else nullcontext()

@@ -94,6 +94,6 @@ class WithScaledLinear:
 
 
 def by_rows(op: type[Op]) -> str:
-    """The dense op's docstring, for its sparse twin."""
+    """The dense op's docstring, for the sparse op with the same rule."""
     summary, _, formula = op.schema.doc.replace("* delta", "* grad").partition("\n\n")
     return f"{summary} It is applied to each listed row in turn.\n\n{formula}"
