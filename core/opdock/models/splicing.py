@@ -105,12 +105,15 @@ class Splicer:
             elif is_gated and not template.input:
                 new.input.append(f"^{gate}")
 
-        _become(node, "IdentityN" if lowering.results else "NoOp", lowering)
+        types = [argument.type for argument in lowering.function.signature.output_arg]
+        _become(node, {0: "NoOp", 1: "Identity"}.get(len(types), "IdentityN"), lowering)
+        if node.op == "Identity":
+            node.attr["T"].type = types[0]
+        elif node.op == "IdentityN":
+            _set_types(node.attr["T"], types)
         node.input[:] = [*map(moved, lowering.results), *(moved(f"^{e}") for e in lowering.effects)]
         if is_gated and not node.input:
             node.input.append(f"^{gate}")
-        if lowering.results:
-            _set_types(node.attr["T"], (a.type for a in lowering.function.signature.output_arg))
         return tensors
 
     def _add_gate(self, node: Any, name: str, lowering: Lowering) -> list[str]:

@@ -134,6 +134,7 @@ class Tracer:
         tidying.merge_constants(graph_def, results)
         if call.for_converters:
             tidying.keep_loops_whole(graph_def, function)
+            tidying.squeeze_single_unpacks(graph_def)
 
         settings = (kernel.name, call.attrs, call.inputs, call.for_converters)
         # Hashed with the ops, as another version of a kernel must not get the same name.
