@@ -124,7 +124,9 @@ def ported(request, tmp_path_factory):
         if form == "loops":  # As for a long sequence.
             patch.setattr(_plain, "MOST_UNROLLED_STEPS", STEPS - 1)
         made = make(tmp_path_factory.mktemp("converters"))
-    assert isinstance(made, str) or bool(made.library.function) == (form == "loops")
+    if not isinstance(made, str):  # What Core ML needs, also where it is not installed.
+        assert bool(made.library.function) == (form == "loops")
+        assert not {"Split", "SplitV", "Unpack"} & {node.op for node in made.node}
     return made
 
 

@@ -54,21 +54,6 @@ def detach(graph_def: Any, *more_functions: Any) -> None:
                 argument.name = f"unused___{index}"
 
 
-def keep_loops_whole(graph_def: Any, function: Any) -> None:
-    """Stop TensorFlow's optimizer, which converters run, from turning loops into the v1 form."""
-    for node in [*graphs.every_node(graph_def), *function.node_def]:
-        node.attr.pop("_lower_using_switch_merge", None)
-
-
-def squeeze_single_unpacks(graph_def: Any) -> None:
-    """Write an Unpack into one tensor as a Squeeze. Core ML fails on a constant list of one."""
-    for node in graph_def.node:
-        if node.op == "Unpack" and node.attr["num"].i == 1:
-            node.op = "Squeeze"
-            node.attr["squeeze_dims"].list.i.append(node.attr["axis"].i)
-            del node.attr["num"], node.attr["axis"]
-
-
 def merge_constants(graph_def: Any, results: Iterable[str]) -> None:
     """Keep one of each set of equal constants."""
     named = set(map(producer, results))

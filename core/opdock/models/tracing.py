@@ -13,7 +13,7 @@ from opdock.authoring.xla import without_xla
 from opdock.contracts.kernel import Kernel
 from opdock.declaration.op import Op, settings_of
 from opdock.errors import NoKernelError, OpdockError
-from opdock.models import contexts, graphs, tidying
+from opdock.models import contexts, converting, graphs, tidying
 from opdock.models.edges import Edge, Known, attributes, edges
 from opdock.models.machine import PYTHON_CALLS, Machine, can_be_written
 from opdock.registry.replacement import ranked_replacements, replacements
@@ -131,10 +131,11 @@ class Tracer:
         tidying.drop_unused(graph_def, [*arguments, *results, *effects])
         tidying.match_function(function, graph_def)
         tidying.detach(graph_def, function)
-        tidying.merge_constants(graph_def, results)
         if call.for_converters:
-            tidying.keep_loops_whole(graph_def, function)
-            tidying.squeeze_single_unpacks(graph_def)
+            converting.keep_loops_whole(graph_def, function)
+            converting.slice_in_place_of_splits(graph_def, results)
+            tidying.drop_unused(graph_def, [*arguments, *results, *effects])
+        tidying.merge_constants(graph_def, results)
 
         settings = (kernel.name, call.attrs, call.inputs, call.for_converters)
         # Hashed with the ops, as another version of a kernel must not get the same name.
@@ -286,8 +287,10 @@ def _v1_control_flow() -> Iterator[None]:
 
 
 def _tensor_names(graph: tf.Graph, graph_def: Any) -> tuple[str, ...]:
-    operations = (graph.get_operation_by_name(node.name) for node in graph_def.node)
-    return tuple(tensor.name for operation in operations for tensor in operation.outputs)
+    """Return all outputs of the GraphDef's nodes. A node that was added after tracing has one."""
+    counts = {operation.name: len(operation.outputs) for operation in graph.get_operations()}
+    names = (node.name for node in graph_def.node)
+    return tuple(f"{name}:{index}" for name in names for index in range(counts.get(name, 1)))
 
 
 def _has_python_gradient(node: Any) -> bool:
