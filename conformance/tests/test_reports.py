@@ -108,11 +108,28 @@ def test_the_notes_show_whatever_made_a_pass_easier():
     passed = result("passed", declared_tolerance=(0.01, 0), slack_elements=3, message="no NCHW")
     sections = notes.sections(report(passed, tolerances=tolerances, notes=["Qr was left out."]))
     assert list(sections.values()) == [
-        ["Abs native: no NCHW (1 check)"],
+        ["Abs native: no NCHW"],
         ["A* float32: rtol 0.01, atol 0, used by 1 check. A fast path."],
         ["Abs native: 3 in float32"],
         ["Qr was left out."],
     ]
+
+
+def test_each_reason_for_leaving_out_cases_is_listed_once():
+    results = [
+        result(
+            "passed", message="skipped 4 of its cases: no NCHW\nskipped 1 of its cases: no groups"
+        ),
+        result("passed", op="Neg", message="skipped 7 of its cases: no NCHW"),
+    ]
+    (lines,) = notes.sections(report(*results)).values()
+    assert lines == ["Abs native, Neg native: no NCHW", "Abs native: no groups"]
+
+
+def test_a_log_gets_lines_of_progress(monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "LOG_SECONDS", 0)
+    assert list(terminal.track("ab", total=2)) == ["a", "b"]
+    assert "Checked 1 of 2\n" in capsys.readouterr().err
 
 
 def test_junit_has_times():

@@ -1,6 +1,7 @@
 """What a reader should know beside the table: what was excused, left out or relaxed."""
 
 import collections
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
@@ -117,16 +118,14 @@ def _other_skips(results: Sequence[Result]) -> list[str]:
 
 
 def _partly_judged(results: Sequence[Result]) -> list[str]:
-    """A result that passed has a message only if some of its cases were skipped."""
-    partial = (result for result in results if result.status == "passed" and result.message)
-    return [
-        f"{kernel}: {message} ({counted(len(own), 'check')})"
-        for (kernel, message), own in grouped(partial, _kernel_and_reason).items()
-    ]
-
-
-def _kernel_and_reason(result: Result) -> tuple[str, str]:
-    return f"{result.op} {result.kernel}", _first_line(result.message)
+    """Each reason with its kernels. A passed result has a line for each reason to skip a case."""
+    kernels_by_reason = collections.defaultdict(list)
+    for result in results:
+        if result.status == "passed":
+            for line in result.message.splitlines():
+                reason = re.sub(r"^skipped \d+ of its cases: ", "", line)
+                kernels_by_reason[reason].append(f"{result.op} {result.kernel}")
+    return [f"{listed(kernels)}: {reason}" for reason, kernels in kernels_by_reason.items()]
 
 
 def _tolerances(report: Report) -> list[str]:

@@ -1,5 +1,6 @@
 """A run in the terminal: its progress, and then its table, failures and notes."""
 
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -16,6 +17,8 @@ MAX_ROWS = 80
 """A table with more kernels than this is summed up by family of ops."""
 MAX_FAILURES = 20
 MAX_NOTE_LINES = 20
+LOG_SECONDS = 30
+"""The time between two lines of progress, where standard error is no terminal."""
 _STYLES = {
     **dict.fromkeys(BAD, "bold red"),
     **dict.fromkeys(("unsupported", "skipped"), "dim"),
@@ -26,10 +29,23 @@ _Item = TypeVar("_Item")
 
 
 def track(items: Iterable[_Item], total: int) -> Iterator[_Item]:
+    """Yield the items, and show on standard error how many have come."""
     console = Console(stderr=True)
+    if not console.is_terminal:
+        items = _logged(items, total, console)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, refresh_per_second=2) as progress:
         yield from progress.track(items, total, description="Checking")
+
+
+def _logged(items: Iterable[_Item], total: int, console: Console) -> Iterator[_Item]:
+    """A log gets the bar only at the end, and CI services stop a job that is silent for long."""
+    last_line = time.monotonic()
+    for count, item in enumerate(items, start=1):
+        if time.monotonic() - last_line >= LOG_SECONDS:
+            console.print(f"Checked {count} of {total}")
+            last_line = time.monotonic()
+        yield item
 
 
 def show(report: Report, on_stderr: bool = False) -> None:
