@@ -118,9 +118,10 @@ def _optimizer(algorithm: str, rng: Rng) -> list[Step]:
     script.retrieve_all()
     loading = script.steps[1:]
     script.retrieve_each()
-    for global_step in () if algorithm == "mdl_adagrad_light" else (7.0, 10.0):
-        script.train([global_step] if is_estimator else [])
-        script.retrieve_each()
+    if algorithm != "mdl_adagrad_light":  # It has no published update rule.
+        for global_step in (7.0, 10.0):
+            script.train([global_step] if is_estimator else [])
+            script.retrieve_each()
     # As when a checkpoint is restored: a second load replaces what training made.
     return [*script.steps, *loading]
 
