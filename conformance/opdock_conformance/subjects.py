@@ -11,6 +11,7 @@ from opdock_conformance.errors import UsageError
 from opdock_conformance.options import Options
 from opdock_conformance.results import Task
 from opdock_conformance.subject import Subject, has_generator
+from opdock_conformance.variables import with_variables
 from opdock_conformance.variants import Variant
 
 
@@ -30,10 +31,16 @@ class Subjects:
             spec = self.registry.spec(kernel.op_name)
             if has_generator(self.registry, kernel.op_name):
                 found = variants.of_generator(kernel, spec, self._table, device_type)
+                if with_variables(spec.op.schema) is not spec.op.schema:
+                    found = [v for v in found if self._has_variables(device_type, v.dtype)]
             else:
                 found = variants.of_declaration(kernel, spec.op.schema)
             self._variants[kernel, device_type] = found
         return self._variants[kernel, device_type]
+
+    def _has_variables(self, device_type: str, dtype: str) -> bool:
+        """A GPU has kernels that update int32 variables, and no such variable to run them on."""
+        return self._table.has_kernel("VarHandleOp", device_type, {"dtype": dtype})
 
     def subject(self, kernel: Kernel, variant: Variant, device: str, device_type: str) -> Subject:
         is_first = self.variants(kernel, device_type)[:1] == [variant]

@@ -15,6 +15,7 @@ from opdock_conformance.judge import Judge
 from opdock_conformance.options import Options
 from opdock_conformance.planning import plan
 from opdock_conformance.scripts import with_detail
+from opdock_conformance.subjects import Subjects
 
 NEG = OpSpec("Neg", reference=lambda x: np.negative(x), samples=unary())
 
@@ -35,6 +36,16 @@ def test_what_a_device_lacks_is_reported_whichever_checks_are_selected(monkeypat
     options = Options(ops=("Neg",), dtypes=("float32", "float64"), checks=checks, device="/NPU:0")
     found = [(task.dtype, task.unsupported) for task in plan(registry_of(), options).tasks]
     assert found == [("float32", True), ("float64", True)]
+
+
+def test_an_op_on_variables_is_judged_only_in_the_dtypes_of_the_devices_variables():
+    registry = opdock.default_registry()
+    (kernel,) = (k for k in registry.kernels("ReadVariableOp") if k.is_native)
+    subjects = Subjects(registry, Options())
+    # Every type of device has this kernel in all dtypes, and only a CPU has int32 variables.
+    on_cpu, on_npu = ({v.dtype for v in subjects.variants(kernel, kind)} for kind in ("CPU", "NPU"))
+    assert {"float32", "int32"} <= on_cpu
+    assert "float32" in on_npu and "int32" not in on_npu
 
 
 def test_a_plugins_check_is_planned_only_for_its_dtypes():
