@@ -3,6 +3,7 @@ site_description: The conformance suite and op registry for TensorFlow
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [tables.css]
 use_directory_urls: false
 hooks: [docs/api_pages.py, docs/op_pages.py]
 exclude_docs: |

@@ -56,11 +56,13 @@ def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
 def _page(name: str) -> str:
     op = describe(_registry(), name)
     parts = [f"# {_cell(name)}"]
-    if op["plugin"] == "standard" or op["testing"]:
-        parts.append(f"To test its kernels, run `opdock conform --op '{name}'`.")
-    else:
+    if op["plugin"] != "standard" and not op["testing"]:
         parts.append(f"`from opdock_{op['plugin']} import {name}`")
-    if op["doc"]:
+    if name in _registry().named_specs():
+        parts.append(f"A [standard op](../standard.md). To test it: `opdock conform --op {name}`")
+        for tensor in (*op["inputs"], *op["outputs"]):
+            tensor["shape"] = ""  # An OpDef has no shapes, and "any" would be untrue.
+    else:
         # Formulas are full of stars and underscores, so the docstring is shown as it is written.
         parts.append(f"```text\n{op['doc']}\n```")
     if op["testing"]:
@@ -93,8 +95,9 @@ def _table(rows: list[Mapping[str, Any]]) -> str:
     def line(cells: Iterable[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    body = [line(map(_cell, row.values())) for row in rows]
-    return "\n".join([line(rows[0]), line("---" for _ in rows[0]), *body])
+    columns = [column for column in rows[0] if any(_cell(row[column]) for row in rows)]
+    body = [line(_cell(row[column]) for column in columns) for row in rows]
+    return "\n".join([line(columns), line("---" for _ in columns), *body])
 
 
 def _cell(value: Any) -> str:
