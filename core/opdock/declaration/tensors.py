@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from opdock.declaration.schema import Schema
 
     Tensor: TypeAlias = tf.Tensor
+    """`tf.Tensor` for type checkers. Using it does not import TensorFlow."""
 else:
     Tensor = Any
-    """`tf.Tensor` for type checkers. Using it does not import TensorFlow."""
 
 TensorLike: TypeAlias = Any
 """A tensor, a variable, a numpy array or a Python value."""

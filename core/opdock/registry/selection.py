@@ -38,6 +38,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Candidate:
+    """One kernel of an op, with the reason why a call does not get it."""
+
     kernel: Kernel
     plugin: Plugin
     lost: str | None
