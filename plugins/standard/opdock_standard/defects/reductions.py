@@ -118,7 +118,7 @@ defects.add(
 )
 defects.add(
     "Fill",
-    "It takes a scalar for a shape, which its shape function refuses.",
+    "It confuses scalars and vectors of one element, which its shape function refuses.",
     sometimes=["inputs.raw"],
-    message=r"accepted dims of shape \(\)",
+    message=r"accepted (dims of shape \(\)|value of shape \(1,\))",
 )
