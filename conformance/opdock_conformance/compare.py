@@ -8,6 +8,7 @@ import numpy as np
 from opdock import Array, Tolerance
 from opdock.extend.testing import Mismatch, excess, mismatch_at, numbers, show
 from opdock_conformance.results import Worst
+from opdock_conformance.sampling.cases import Case
 
 Observation = dict[str, Array]
 """Arrays by label: `h`, or `weights[2]` for a list's element."""
@@ -39,10 +40,16 @@ class Failure(AssertionError):
         """Of the output in which `worst` is, if one value is all that is wrong."""
         self.others: Iterable[Failure] = ()
         """What else is wrong in the case, which a narrow expected failure must not hide."""
+        self.case: Case | None = None
+        """The call whose result is wrong, of the several that a check may make.
+
+        For an elementwise op, it is cut down to the wrong element.
+        """
 
     def prefixed(self, text: str) -> "Failure":
         """The same failure, with words on when it happened."""
         failure = Failure(f"{text}, {self}", self.worst)
+        failure.case = self.case
         failure.others = (other.prefixed(text) for other in self.others)
         return failure
 

@@ -223,8 +223,9 @@ class _Search:
     def _covering(self, case: Case, error: BaseException) -> ExpectedFailure | None:
         if isinstance(error, KitError) or not self.assignment.expected:
             return None
-        inputs = (_element(case, error) or case).inputs
-        return covering(self.assignment.expected, describe(error), self._attrs(case), inputs)
+        named = error.case if isinstance(error, Failure) else None
+        wrong = named or _element(case, error) or case
+        return covering(self.assignment.expected, describe(error), self._attrs(wrong), wrong.inputs)
 
     def _attrs(self, case: Case) -> dict[str, object]:
         return {**case.all_attrs(self.subject.schema), **self.subject.all_types}

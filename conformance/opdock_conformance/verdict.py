@@ -30,9 +30,13 @@ _SHORT_AXIS = 64
 def check_results(oracle: Oracle, got: Observation) -> None:
     """Raise `Failure` unless the outputs and the variables are right."""
     failures = _failures(oracle, got)
-    if first := next(failures, None):
-        first.others = itertools.chain(first.others, _flattened(failures))
-        raise first
+    try:
+        if first := next(failures, None):
+            first.others = itertools.chain(first.others, _flattened(failures))
+            raise first
+    except Failure as failure:
+        failure.case = failure.case or oracle.case
+        raise
 
 
 def _flattened(failures: Iterator[Failure]) -> Iterator[Failure]:
@@ -151,5 +155,6 @@ def _with_inputs(oracle: Oracle, failure: Failure) -> Failure:
         for label, array in arg.labelled(element.inputs[name])
     )
     named = Failure(f"{failure}; {values}", failure.worst, failure.shape)
+    named.case = element
     named.others = (_with_inputs(oracle, other) for other in failure.others)
     return named

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opdock.extend.testing import numbers
-from opdock_standard.known import BACKWARD, VALUES, Defects
+from opdock_standard.known import BACKWARD, EVERY_BACKEND, VALUES, Defects
 
 defects = Defects()
 
@@ -160,6 +160,7 @@ defects.add(
     always=["gradients.[yz]"],
     sometimes=["gradients.*"],
     message="part of the gradient",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "ClipByValue",
@@ -168,6 +169,7 @@ defects.add(
     always=["gradients.output"],
     sometimes=BACKWARD,
     message="not in (the )?list of allowed values",
+    backend=EVERY_BACKEND,
 )
 
 # Casts.
@@ -194,7 +196,7 @@ defects.add(
     "With a space as the fill, it puts one before a positive number that needs no padding.",
     sometimes=VALUES,
     attrs={"fill": " "},
-    message=r"is b'(\(\S*,)?\(? \S",
+    message=r"is b'(\(?|[^']*,) \S",
 )
 defects.add(
     "AsString",

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock_standard.known import EVERY_CHECK, LOW_PRECISION, VALUES, Defects
+from opdock_standard.known import EVERY_BACKEND, EVERY_CHECK, LOW_PRECISION, VALUES, Defects
 
 defects = Defects()
 
@@ -48,6 +48,7 @@ defects.add(
     dtypes=["complex*"],
     sometimes=["gradients.*"],
     message="part of the gradient",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "CumulativeLogsumexp",
@@ -81,6 +82,7 @@ defects.add(
     "Its gradient raises if there are no segments.",
     sometimes=["gradients.empty"],
     message=r"is not in \[0, 0\)",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN",
@@ -94,6 +96,7 @@ defects.add(
     "Its gradient raises if the rows are empty.",
     sometimes=["gradients.empty"],
     message="Requires delta != 0",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "Unique UniqueWithCounts",
