@@ -9,6 +9,7 @@ import numpy as np
 from opdock import Array
 from opdock.testing import Draw, Sample
 
+MAX_RESULT_ELEMENTS = 2**20
 MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
@@ -21,6 +22,12 @@ def expect_shape(name: str, array: Array, shape: Sequence[int]) -> None:
     """Raise `ValueError` for another shape, where numpy would broadcast and TensorFlow does not."""
     if array.shape != tuple(shape):
         raise ValueError(f"{name} has the shape {array.shape}, expected {tuple(shape)}")
+
+
+def limit_size(draw: Draw, *shapes: Sequence[int]) -> None:
+    """Reject a sample that asks for a huge result, which the kit cannot tell from its inputs."""
+    if max(map(math.prod, shapes)) > MAX_RESULT_ELEMENTS:
+        draw.reject(f"a result has more than {MAX_RESULT_ELEMENTS} elements")
 
 
 # Strided slices.
@@ -48,6 +55,7 @@ def strided_index(begin: Array, end: Array, strides: Array, **masks: Any) -> tup
 def draw_strided_slice(draw: Draw) -> tuple[list[int], tuple[int, ...], Sample]:
     """An input's shape, the shape of a slice of it, and the inputs and masks that select that."""
     shape = draw.shape()
+    limit_size(draw, shape)
     index: list[Any] = []
     for length in shape:
         whole_slice, position = draw.slice(length), draw.integer(-length, max(length - 1, 0))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock_standard.known import BACKWARD, LOW_PRECISION, VALUES, Defects
+from opdock_standard.known import BACKWARD, EVERY_BACKEND, LOW_PRECISION, VALUES, Defects
 
 defects = Defects()
 
@@ -13,11 +13,9 @@ defects = Defects()
 Values = Mapping[str, Any]
 
 
-def _sums_within_an_operand(attrs: Values, inputs: Values) -> bool:
-    operands, output = attrs["equation"].split("->")
-    first, _, second = operands.partition(",")
-    is_long = max(each.size for each in inputs["inputs"]) > 64
-    return is_long and bool((set(first) ^ set(second)) - set(output))
+def _is_shared_by_threads(box_ind: Any, crop_elements: int) -> bool:
+    """Whether two boxes lie in one image, and there is enough work to be divided."""
+    return bool(np.unique(box_ind).size < box_ind.size and crop_elements > 200)
 
 
 def _is_cropped(_: Values, inputs: Values) -> bool:
@@ -33,6 +31,7 @@ defects.add(
     sometimes=BACKWARD,
     attrs={"full_matrices": True},
     message="svd gradient is not implemented",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "Svd",
@@ -40,6 +39,7 @@ defects.add(
     dtypes=["complex*"],
     sometimes=["gradients.s"],
     message="part of the gradient of input",
+    backend=EVERY_BACKEND,
 )
 
 defects.add(
@@ -48,13 +48,22 @@ defects.add(
     sometimes=BACKWARD,
     when=lambda attrs, _: attrs["Ta"] != attrs["Tb"],
     message="InvalidArgumentError|NotFoundError",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "Einsum",
-    "A label that only one operand has is summed in 16 bits, so a long sum stalls.",
+    "Some of the kernel's paths sum in 16 bits, so a long sum stalls.",
     dtypes=LOW_PRECISION,
     sometimes=VALUES,
-    when=_sums_within_an_operand,
+    when=lambda _, inputs: max(each.size for each in inputs["inputs"]) > 64,
+    message="tolerance",
+)
+defects.add(
+    "BatchMatMulV3",
+    "With inputs of two dtypes the kernel sums in bfloat16, so a long sum stalls.",
+    sometimes=VALUES,
+    attrs={"Tout": "bfloat16"},
+    when=lambda attrs, inputs: attrs["Ta"] != attrs["Tb"] and max(inputs["x"].shape[-2:]) > 24,
     message="tolerance",
 )
 defects.add(
@@ -62,6 +71,7 @@ defects.add(
     "The padding value has no gradient.",
     sometimes=BACKWARD,
     message=r"the gradient of padding_value from \w+ is 0,",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "RFFT IRFFT",
@@ -79,6 +89,7 @@ defects.add(
     sometimes=BACKWARD,
     when=lambda _, inputs: inputs["labels"].shape != inputs["features"].shape,
     message="the gradient of labels has shape",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "SoftmaxCrossEntropyWithLogits",
@@ -86,6 +97,7 @@ defects.add(
     always=["gradients.backprop"],
     sometimes=["gradients.sizes", "gradients.empty"],
     message="the gradient of labels from (loss, )?backprop",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "Softmax",
@@ -109,6 +121,22 @@ defects.add(
     message="tolerance",
 )
 
+defects.add(
+    "LRNGrad",
+    "The kernel sums a wide window in 16 bits.",
+    dtypes=LOW_PRECISION,
+    sometimes=VALUES,
+    when=lambda attrs, inputs: min(2 * attrs["depth_radius"], inputs["input_image"].shape[-1]) > 8,
+    message="tolerance",
+)
+defects.add(
+    "FusedBatchNorm FusedBatchNormV3",
+    "The variance is summed one term at a time, so that of a very large batch drifts.",
+    sometimes=["values.long"],
+    when=lambda _, inputs: inputs["x"].size > 50_000 * inputs["scale"].size,
+    message="^batch_variance",
+)
+
 # Images.
 
 defects.add(
@@ -117,6 +145,7 @@ defects.add(
     sometimes=BACKWARD,
     attrs={"method": "nearest"},
     message="the gradient of boxes",
+    backend=EVERY_BACKEND,
 )
 defects.add(
     "CropAndResize CropAndResizeGradImage",
@@ -132,6 +161,23 @@ defects.add(
     sometimes=VALUES,
     when=lambda _, inputs: inputs["grads"][..., 0].size > 8,
     message="tolerance",
+)
+defects.add(
+    "CropAndResizeGradImage",
+    "Threads add the gradients of boxes to one image without a lock, and so lose some.",
+    sometimes=VALUES,
+    when=lambda _, inputs: _is_shared_by_threads(inputs["box_ind"], inputs["grads"].size),
+    message="tolerance",
+)
+defects.add(
+    "CropAndResize",
+    "Threads add the gradients of boxes to one image without a lock, and so lose some.",
+    sometimes=BACKWARD,
+    when=lambda _, inputs: _is_shared_by_threads(
+        inputs["box_ind"],
+        inputs["box_ind"].size * inputs["crop_size"].prod() * inputs["image"].shape[-1],
+    ),
+    message="the gradient of image",
 )
 
 # Mistaken inputs.

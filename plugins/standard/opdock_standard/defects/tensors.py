@@ -25,8 +25,7 @@ defects.add(
     "Tile",
     "The kernel is registered for this dtype, and refuses it.",
     dtypes=["uint16", "float8_*"],
-    always=["values"],
-    sometimes=["shapes", "values.*"],
+    sometimes=["shapes", "values*"],
     message="The input data type is not supported",
 )
 defects.add(
@@ -61,8 +60,7 @@ defects.add(
 defects.add(
     "PadV2",
     "The constant has no gradient.",
-    always=["gradients.output"],
-    sometimes=["gradients.sizes", "gradients.empty"],
+    sometimes=["gradients.*"],
     message=r"the gradient of constant_values from output is 0,",
     backend=EVERY_BACKEND,
 )
@@ -99,7 +97,7 @@ defects.add(
     "GatherNd ResourceGatherNd",
     "Empty slices are refused, where Gather returns them.",
     sometimes=EVERY_CHECK,
-    message="Requested more than 0 entries, but params is empty",
+    message="Requested more than 0 entries, but params is empty|specified for empty output",
 )
 defects.add(
     f"{_ND_SCATTERS} ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterNdUpdate",
@@ -132,6 +130,14 @@ defects.add(
     sometimes=[*VALUES, "state.steps"],
     when=_repeats_often,
     message="tolerance",
+)
+defects.add(
+    "GatherNd ResourceGatherNd",
+    "The gradient raises for a single row of coordinates, and for rows of no coordinates.",
+    sometimes=BACKWARD,
+    backend=EVERY_BACKEND,
+    when=lambda _, inputs: inputs["indices"].ndim == 1 or inputs["indices"].shape[-1] == 0,
+    message="InvalidArgumentError|ValueError",
 )
 defects.add(
     "SparseToDense",

@@ -90,6 +90,14 @@ defects.add(
     message="Negative dimension size",
     backend=EVERY_BACKEND,
 )
+defects.add(
+    "Conv3D",
+    "The shape function ignores dilations.",
+    sometimes=["shapes.inferred", "placement.graph", "modes.*"],
+    backend=EVERY_BACKEND,
+    when=_is_dilated,
+    message="has the inferred shape",
+)
 _EMPTY = "With an empty output, the gradient kernel leaves its result uninitialised, or crashes."
 defects.add(
     "Conv2DBackpropFilter Conv2DBackpropInput Conv3DBackpropFilterV2 Conv3DBackpropInputV2 "

@@ -19,7 +19,7 @@ from opdock.testing import (
     masking_overflow,
 )
 from opdock_standard.family import OVERFLOW, Family
-from opdock_standard.indexing import expect_shape
+from opdock_standard.indexing import expect_shape, limit_size
 from opdock_standard.windows import (
     Windows,
     draw_format,
@@ -100,8 +100,7 @@ def convolutions(rank: int, is_depthwise: bool = False) -> Samples:
         input_shape = in_format(data_format, batch, [w.input for w in windows], channels)
         output_shape = in_format(data_format, batch, [w.output for w in windows], filters)
         patch_elements = batch * channels * math.prod(w.output * w.size for w in windows)
-        if max(patch_elements / 4, math.prod(input_shape), math.prod(output_shape)) > 2**20:
-            draw.reject("the convolution is too large")
+        limit_size(draw, input_shape, filter_shape, output_shape, [patch_elements // 4])
 
         if "input_sizes" in draw.inputs:
             attrs["input_sizes"] = input_shape
@@ -222,6 +221,7 @@ def image_windows(draw: Draw) -> Sample:
     """Images, and windows of 1 to 7 with every padding, stride and rate."""
     windows, attrs = draw_windows(draw, 2, dilates=draw.boolean())
     shape = [draw.size(), *(window.input for window in windows), draw.size()]
+    limit_size(draw, [shape[0], *(window.output * window.size for window in windows), shape[-1]])
     return {
         "images": draw.array("images", shape, WIDE),
         "ksizes": [1, *(window.size for window in windows), 1],

@@ -22,7 +22,7 @@ FUSED_DTYPES = {
     "FusedBatchNormV3": ("float32", "float16", "bfloat16"),
 }
 LEAKY_SLOPE = 0.25
-BATCH_NORM = {
+BATCH_NORM: dict[str, Any] = {
     "is_training": False,
     "epsilon": 2.0**-4,
     "exponential_avg_factor": 1.0,

@@ -21,7 +21,7 @@ from opdock.testing import (
 )
 from opdock_standard import indexing
 from opdock_standard.family import OVERFLOW, Family
-from opdock_standard.indexing import expect_shape, scatter_nd, zeros
+from opdock_standard.indexing import expect_shape, limit_size, scatter_nd, zeros
 
 family = Family("Gather and scatter", effort=0.6)
 
@@ -39,8 +39,7 @@ def gathers(draw: Draw) -> Sample:
     outer = draw.shape(0, 2) if has_axis else []
     length, inner, picks = draw.size(1), draw.shape(0, 2), draw.shape(0, 3 - len(batch))
     shape = [*batch, *outer, length, *inner]
-    if math.prod([*batch, *outer, *picks, *inner]) > 2**20:
-        draw.reject("the output is too large")
+    limit_size(draw, [*batch, *outer, *picks, *inner])
     if length > np.iinfo(draw.dtype_of("indices")).max:
         draw.reject("the indices' dtype cannot hold the length of the axis")
     sample: Sample = {
@@ -74,8 +73,7 @@ def nd_gathers(draw: Draw) -> Sample:
     name = draw.inputs[0]
     bounds, inner, outer = draw.shape(0, 4, smallest=1), draw.shape(0, 2), draw.shape(0, 2)
     inner = inner if bounds or inner else [draw.size()]
-    if math.prod(outer + inner) > 2**20:
-        draw.reject("the output is too large")
+    limit_size(draw, outer + inner)
     params = draw.array(name, bounds + inner, WIDE)
     indices = indexing.draw_coordinates(draw, "indices", outer, bounds)
     policy = indexing.draw_bad_indices_policy(draw, indices, bounds)
@@ -101,8 +99,7 @@ def nd_scatters(domain: Domain, unique: bool = False) -> Samples:
         sample |= indexing.draw_bad_indices_policy(draw, indices, bounds)
         if "shape" not in draw.inputs:
             return {draw.inputs[0]: draw.array(draw.inputs[0], bounds + inner, domain), **sample}
-        if math.prod(bounds + inner) > 2**20:
-            draw.reject("the output is too large")
+        limit_size(draw, bounds + inner)
         return {"shape": bounds + inner, **sample}
 
     samples.__doc__ = (
@@ -185,8 +182,7 @@ def sparse_tensors(draw: Draw) -> Sample:
     """Distinct indices into 1 to 4 axes, sorted where that is validated, and one value or many."""
     shape, validates = draw.shape(1, 4, smallest=1), draw.boolean()
     count = min(draw.size(), math.prod(shape))
-    if math.prod(shape) > 2**20:
-        draw.reject("the output is too large")
+    limit_size(draw, shape)
     indices = indexing.draw_coordinates(draw, "sparse_indices", [count], shape, unique=True)
     if validates:
         indices = indices[np.lexsort(indices.T[::-1])]
@@ -214,8 +210,7 @@ def sparse_to_dense(
 def class_indices(draw: Draw) -> Sample:
     """Indices of rank 0 to 4, some of them negative or past the depth, and any axis."""
     shape, depth = draw.shape(max_rank=4), draw.size()
-    if math.prod(shape) * depth > 2**20:
-        draw.reject("the output is too large")
+    limit_size(draw, [*shape, depth])
     indices = draw.indices("indices", shape, depth + 2)
     return {
         "indices": indices - 1 if indices.dtype.kind == "i" else indices,

@@ -8,7 +8,13 @@ import numpy as np
 from opdock import Array
 from opdock.testing import ANY, IDENTICAL, WIDE, Accumulates, Draw, Sample, masking_overflow
 from opdock_standard.family import OVERFLOW, Family
-from opdock_standard.indexing import draw_strided_slice, expect_shape, strided_index, zeros
+from opdock_standard.indexing import (
+    draw_strided_slice,
+    expect_shape,
+    limit_size,
+    strided_index,
+    zeros,
+)
 from opdock_standard.windows import draw_format, from_channels_last, in_format, to_channels_last
 
 family = Family("Layout", effort=0.6)
@@ -29,7 +35,7 @@ def reshapes(draw: Draw) -> Sample:
         new[:2] = [new[0] * new[1]]
     if draw.boolean(0.3):
         new.insert(draw.integer(0, len(new)), 1)
-    if new and draw.boolean() and math.prod(new):
+    if new and draw.boolean() and 0 not in new:
         new[draw.axis(len(new))] = -1
     return {"tensor": draw.array("tensor", shape, WIDE), "shape": new}
 
@@ -68,8 +74,7 @@ def broadcasts(draw: Draw) -> Sample:
     """A shape of rank 0 to 5, and a tensor that broadcasts to it."""
     full = draw.shape(max_rank=5)
     shape = [1 if draw.boolean(0.4) else size for size in full][draw.integer(0, len(full) // 2) :]
-    if math.prod(full) > 2**20:
-        draw.reject("the output is too large")
+    limit_size(draw, full)
     return {"input": draw.array("input", shape, WIDE), "shape": full}
 
 
@@ -84,8 +89,7 @@ def tilings(draw: Draw) -> Sample:
     multiples = [draw.choice([1, 1, 1, 2, 2, 3]) for _ in shape]
     if shape and draw.boolean(0.2):
         multiples[draw.axis(len(shape))] = draw.choice([0, 33])
-    if math.prod(shape) * math.prod(multiples) > 2**20:
-        draw.reject("the output is too large")
+    limit_size(draw, shape + multiples)
     return {"input": draw.array("input", shape, WIDE), "multiples": multiples}
 
 
@@ -265,7 +269,12 @@ def slice_(input: Array, begin: Array, size: Array) -> Array:
     ends = np.where(size == -1, input.shape, begin + size).astype(int)
     if (ends > input.shape).any():
         raise ValueError(f"the slice ends at {ends}, outside the shape {input.shape}")
-    return input[(*map(slice, begin, ends), ...)]
+    return input[_box(begin, ends)]
+
+
+def _box(starts: Array, ends: Array) -> tuple[Any, ...]:
+    """The index of a box. The ellipsis keeps a scalar an array."""
+    return (*map(slice, starts, ends), ...)
 
 
 def strided_slices(draw: Draw) -> Sample:
@@ -276,7 +285,7 @@ def strided_slices(draw: Draw) -> Sample:
 
 @family.spec("StridedSlice", samples=strided_slices, compare=IDENTICAL, effort=1.5)
 def strided_slice(input: Array, **arguments: Any) -> Array:
-    return input[strided_index(**arguments)]
+    return np.asarray(input[strided_index(**arguments)])
 
 
 def strided_slice_gradients(draw: Draw) -> Sample:
@@ -302,8 +311,7 @@ def constant_paddings(draw: Draw) -> Sample:
     paddings = np.zeros((len(shape), 2), int)
     for axis in draw.axes(len(shape))[:3]:
         paddings[axis] = draw.choice([1, 0, 2, 3]), draw.choice([0, 1, 2, 17])
-    if math.prod(shape + paddings.sum(axis=1)) > 2**21:
-        draw.reject("the output is too large")
+    limit_size(draw, (paddings.sum(axis=1) + shape).tolist())
     sample = {"input": draw.array("input", shape, WIDE), "paddings": paddings}
     if "constant_values" in draw.inputs:
         sample["constant_values"] = draw.array("constant_values", [], WIDE)
@@ -316,7 +324,7 @@ def pad(input: Array, paddings: Array, constant_values: Array | None = None) -> 
     output = zeros(paddings.sum(axis=1) + np.array(input.shape, int), input)
     if constant_values is not None:
         output[...] = constant_values.item()
-    output[(*map(slice, paddings[:, 0], paddings[:, 0] + input.shape), ...)] = input
+    output[_box(paddings[:, 0], paddings[:, 0] + input.shape)] = input
     return output
 
 

@@ -48,7 +48,9 @@ SOLVES = Solves()
 
 def _side(draw: Draw) -> int:
     """Ordinary cases are smaller: a gradient's tolerance does not grow with the matrix."""
-    return draw.size(largest=MAX_SIDE // 2 if draw.values == "ordinary" else MAX_SIDE)
+    if draw.values != "ordinary":
+        return draw.size(largest=MAX_SIDE)
+    return draw.size(largest=17 if draw.schema.name == "MatrixDeterminant" else 33)
 
 
 def _batch(draw: Draw) -> list[int]:
@@ -137,11 +139,23 @@ def triangular_solve(matrix: Array, rhs: Array, *, lower: bool, adjoint: bool) -
 # Decompositions.
 
 
+def _with_separate_values(draw: Draw, shape: list[int], is_hermitian: bool = False) -> Array:
+    """Matrices whose eigenvalues or singular values lie apart, as their gradients need."""
+    *batch, rows, columns = shape
+    count = min(rows, columns)
+    left = _unitary(draw, [*batch, rows, rows])[..., :count]
+    right = left if is_hermitian else _unitary(draw, [*batch, columns, columns])[..., :count]
+    steps = (np.arange(count) + draw.rng.uniform(0.3, 0.7, [*batch, 1, count])) / max(count, 1)
+    return np.asarray(left * (5 * steps - 2 if is_hermitian else 3 * steps) @ adjoint_of(right))
+
+
 def hermitian_matrices(draw: Draw) -> Sample:
     """Batches of Hermitian matrices of up to 130 rows, some given by their lower triangle alone."""
     batch, side = _batch(draw), _side(draw)
     if draw.schema.name == "Cholesky":
         matrices = _well_conditioned(draw, batch, side, is_positive=True) * _scale(draw)
+    elif draw.values == "ordinary":
+        matrices = _with_separate_values(draw, [*batch, side, side], is_hermitian=True)
     else:
         if math.prod(batch) * side**2 > MAX_ELEMENTS:
             draw.reject("the matrices are too large")
@@ -157,6 +171,8 @@ def any_matrices(draw: Draw) -> Sample:
         shape[-1] = shape[-2]
     if math.prod(shape[:-2]) * max(shape[-2:]) ** 2 > MAX_ELEMENTS:
         draw.reject("the matrices are too large")
+    if draw.values == "ordinary":
+        return {"input": _with_separate_values(draw, shape)}
     matrices = draw.array("input", shape, FINITE)
     if draw.values == "ties":
         matrices[..., -1:] = matrices[..., :1]

@@ -144,7 +144,7 @@ def cross(a: Array, b: Array) -> Array:
 
 
 def _cross_terms(a: Array, b: Array) -> Array:
-    return np.roll(a, 1, -1) * np.roll(b, 2, -1) + np.roll(a, 2, -1) * np.roll(b, 1, -1)
+    return np.asarray(np.roll(a, 1, -1) * np.roll(b, 2, -1) + np.roll(a, 2, -1) * np.roll(b, 1, -1))
 
 
 family.add(

@@ -23,7 +23,7 @@ from opdock.testing import (
     masking_overflow,
 )
 from opdock_standard.family import Family
-from opdock_standard.indexing import expect_shape
+from opdock_standard.indexing import expect_shape, limit_size
 from opdock_standard.windows import (
     Windows,
     draw_windows,
@@ -53,8 +53,7 @@ def poolings(rank: int, domain: Domain) -> Samples:
         batch, channels = draw.size(), draw.size(1)
         input_shape = in_format(data_format, batch, [w.input for w in windows], channels)
         output_shape = in_format(data_format, batch, [w.output for w in windows], channels)
-        if math.prod(output_shape) * math.prod(attrs["ksize"]) > 2**22:
-            draw.reject("the pooling is too large")
+        limit_size(draw, input_shape, [math.prod(output_shape + attrs["ksize"]) // 4])
 
         name = draw.inputs[0]
         if name == "orig_input_shape":

@@ -1,0 +1,45 @@
+"""Defects of oneDNN's kernels for convolution and pooling."""
+
+import functools
+
+from opdock_standard.known import BACKWARD, VALUES, Defects
+
+defects = Defects()
+add = functools.partial(defects.add, environment={"onednn": "on"})
+
+add(
+    "Conv2D Conv3D DepthwiseConv2dNative",
+    "An empty input gives an output of the input's shape.",
+    sometimes=[*VALUES, *BACKWARD, "shapes", "placement.*", "state.*"],
+    when=lambda _, inputs: inputs["input"].size == 0,
+)
+add(
+    "Conv2D",
+    "Grappler fuses a batch norm and an activation for which there is no kernel.",
+    sometimes=["modes.fused_batch_norm"],
+    message="Fusion is not implemented",
+)
+
+# Mistaken inputs.
+
+add(
+    "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
+    "Sizes that are no vector abort the process.",
+    sometimes=["inputs.raw"],
+    when=lambda _, inputs: inputs["input_sizes"].ndim != 1,
+)
+add(
+    "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
+    "Sizes that are no vector abort the process.",
+    sometimes=["inputs.raw"],
+    when=lambda _, inputs: inputs["filter_sizes"].ndim != 1,
+)
+add(
+    "Conv2D Conv2DBackpropInput Conv2DBackpropFilter Conv3D Conv3DBackpropInputV2 "
+    "Conv3DBackpropFilterV2 DepthwiseConv2dNative DepthwiseConv2dNativeBackpropInput "
+    "DepthwiseConv2dNativeBackpropFilter",
+    "If one input is empty, no shape is checked.",
+    sometimes=["inputs.raw"],
+    when=lambda _, inputs: any(array.size == 0 for array in inputs.values()),
+    message="the kernel accepted",
+)
