@@ -233,9 +233,9 @@ def matrix_diagonals(draw: Draw) -> Sample:
         packed = _packing(rows, columns, sample["k"], "LEFT_LEFT")[0].shape
     if "num_rows" in draw.inputs:
         # Without sizes, the op makes the smallest square matrix that holds the diagonals.
-        sample["num_rows"], sample["num_cols"] = (rows, columns) if draw.boolean(0.7) else (-1, -1)
-        if sample["num_rows"] < 0 and packed[-1] + max(low, -high) > 300:
-            draw.reject("the square matrices are too large")
+        side = packed[-1] + max(low, -high, 0)
+        infers = draw.boolean(0.3) and max(high, -low) < side <= 300
+        sample["num_rows"], sample["num_cols"] = (-1, -1) if infers else (rows, columns)
     shapes = {"input": [*batch, rows, columns], "diagonal": [*batch, *packed], "padding_value": []}
     wanted = (name for name in draw.inputs if name in shapes)
     return sample | {name: draw.array(name, shapes[name], WIDE) for name in wanted}
