@@ -11,10 +11,12 @@ from opdock_standard.family import Family
 family = Family("Fourier")
 
 TRANSFORMS = Normwise(16)
+LONGEST = 8191
+"""A prime, for which transforms take their slowest path."""
 PADDED_IN_PYTHON = "the kernel does not pad its input, which tf.signal does for it"
 
 
-def signals(axes: int, longest: int = 2**17) -> Samples:
+def signals(axes: int, longest: int = LONGEST) -> Samples:
     def samples(draw: Draw) -> Sample:
         """Batches of rank 0 to 3, and any lengths, primes among them."""
         shape = draw.shape(max_rank=3) + [draw.size(1, longest) for _ in range(axes)]
@@ -30,11 +32,12 @@ family.add("FFT2D", lambda input: np.fft.fft2(input), signals(2, longest=1031), 
 
 def real_signals(draw: Draw) -> Sample:
     """Batches of rank 0 to 3, and even and odd lengths, which may crop or pad the input."""
-    batch, length = draw.shape(max_rank=3), draw.size(1)
+    batch, length = draw.shape(max_rank=3), draw.size(1, LONGEST)
     is_inverse = draw.schema.name == "IRFFT"
     needed = length // 2 + 1 if is_inverse else length
-    given = max(needed + draw.choice([0, 0, 0, 0, 1, 3, -1]), 1)
-    if given < needed:
+    surplus = draw.choice([0, 0, 0, 0, 1, 3, -1])
+    given = max(needed + surplus, 1)
+    if surplus < 0:
         draw.optional(PADDED_IN_PYTHON)
     input = draw.array("input", [*batch, given], FINITE)
     if is_inverse:  # The spectrum of a real signal is real at 0, and at half the sampling rate.

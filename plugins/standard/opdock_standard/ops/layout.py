@@ -269,7 +269,7 @@ def slice_(input: Array, begin: Array, size: Array) -> Array:
     ends = np.where(size == -1, input.shape, begin + size).astype(int)
     if (ends > input.shape).any():
         raise ValueError(f"the slice ends at {ends}, outside the shape {input.shape}")
-    return input[_box(begin, ends)]
+    return np.asarray(input[_box(begin, ends)])
 
 
 def _box(starts: Array, ends: Array) -> tuple[Any, ...]:
