@@ -51,7 +51,7 @@ def as_factors(values: Array, count: int, rng: np.random.Generator) -> Array:
 
     Factors that are merely near 1 would not do: their rounding errors do not cancel.
     """
-    signs = {"u": [1], "c": [1, -1, 1j, -1j]}.get(values.dtype.kind, [1, -1])
+    signs = np.array({"u": [1], "c": [1, -1, 1j, -1j]}.get(values.dtype.kind, [1, -1]))
     is_kept = (rng.random(values.shape) * count < _FACTORS) | ~np.isfinite(values)
     return np.where(is_kept, values, rng.choice(signs, values.shape).astype(values.dtype))
 
