@@ -176,4 +176,5 @@ family.add(
     updating_slices(np.subtract),
     nd_scatters(ANY),
     _subtracts(updating_slices),
+    valid_types=lambda types: types["T"] != "bool",
 )
