@@ -53,6 +53,8 @@ class Progress:
     case: Case
     attrs: Mapping[str, Any] = field(default_factory=dict)
     """All of the case's attributes, with defaults and type attributes."""
+    unshrunk: "Evidence | None" = None
+    """Sent before a failure is shrunk, so that it survives a crash in a smaller case."""
 
 
 @dataclass(frozen=True)

@@ -50,25 +50,16 @@ class Judge:
         task = assignment.task
         subject = self._subject_of(task)
         subject.slack_elements = 0
-        search = _Search(subject, checks_for(subject)[task.check], assignment, self._announce)
         earlier, self._history = tuple(self._history), [*self._history[1 - MAX_HISTORY :], task]
+        check = checks_for(subject)[task.check]
+        search = _Search(subject, check, assignment, self._announce, earlier)
         try:
             fault = search.run()
         except Skip as reason:
             return Evidence(Result.of(task, "skipped", str(reason)))
         if fault is None:
             return Evidence(search.result_without_fault(), exercised=subject.exercised)
-        status: Status = "crashed" if isinstance(fault.error, _OUT_OF_MEMORY) else "failed"
-        return Evidence(
-            search.result(status, describe(fault.error)),
-            fault.case,
-            fault.error.worst if isinstance(fault.error, Failure) else None,
-            subject.exercised,
-            earlier=earlier,
-            covered_by=assignment.expected.index(fault.entry) if fault.entry else None,
-            is_kit_error=isinstance(fault.error, KitError),
-            spoils_worker=fault.case.mistake is not None,
-        )
+        return search.evidence(fault)
 
     def _subject_of(self, task: Task) -> Subject:
         """The last task's subject if it is the same, since its memo holds shared work."""
@@ -96,6 +87,7 @@ class _Search:
     check: Check
     assignment: Assignment
     announce: Callable[[Progress], None]
+    earlier: tuple[Task, ...]
     judged: int = 0
     invalid: list[SchemaError] = field(default_factory=list)
     skipped: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -122,6 +114,19 @@ class _Search:
             if not self.judged and self.skipped.total() >= self._max_skipped:
                 break
         return (self._one_element(known) or known) if known else self._lack_of_cases()
+
+    def evidence(self, fault: _Fault) -> Evidence:
+        status: Status = "crashed" if isinstance(fault.error, _OUT_OF_MEMORY) else "failed"
+        return Evidence(
+            self.result(status, describe(fault.error)),
+            fault.case,
+            fault.error.worst if isinstance(fault.error, Failure) else None,
+            self.subject.exercised,
+            earlier=self.earlier,
+            covered_by=self.assignment.expected.index(fault.entry) if fault.entry else None,
+            is_kit_error=isinstance(fault.error, KitError),
+            spoils_worker=fault.case.mistake is not None,
+        )
 
     def result(self, status: Status, message: str = "", unsupported: bool = False) -> Result:
         task = self.assignment.task
@@ -241,9 +246,12 @@ class _Search:
                 case = self.subject.sampler.draw(recipe)
             except Exception:  # A simpler recipe need not be a valid one.
                 return None
+            if case.optional_because and not fault.case.optional_because:
+                return None  # A rare feature makes no case simpler, and has faults of its own.
             again = self._fails_alike(case, fault)
             return (case.recipe, again) if again else None
 
+        self.announce(Progress(None, fault.case, unshrunk=self.evidence(fault)))
         if element := self._one_element(fault):
             return element
         return shrink(self.subject.sampler, fault.case.recipe, fault, attempt)

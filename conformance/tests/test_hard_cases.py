@@ -1,5 +1,6 @@
 """Faults that gentle inputs or a loose comparison would let through, on small ops."""
 
+import collections
 import itertools
 import re
 from dataclasses import replace
@@ -271,6 +272,18 @@ def test_an_elementwise_failure_names_its_inputs_and_shrinks_to_one_element():
     assert {array.size for array in evidence.case.arrays} == {1}
     x, y = (array.item() for array in evidence.case.arrays)
     assert evidence.result.message.endswith(f"; x is {x}, y is {y}") and x * y < 0
+
+
+def test_a_cache_that_needs_a_reused_address_is_found():
+    def cached(x):  # As if the allocator gave the first call's address to every fifth one.
+        results = calls[tuple(x.shape)]
+        results.append(-x)
+        return results[0] if len(results) % 5 == 0 else results[-1]
+
+    calls = collections.defaultdict(list)
+    spec = OpSpec("Neg", reference=np.negative, samples=unary(), compare=EXACT)
+    found = failing(spec, cached, checks=["values.repeat"])
+    assert found["values.repeat"].startswith("after an earlier call")
 
 
 def test_version_1_runs_only_the_old_ids():

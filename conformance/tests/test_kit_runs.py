@@ -89,6 +89,10 @@ def crashes_if_negative(x, factor, mode):
 def crashes_if_negative_and_is_wrong(x, factor, mode):
     return crashes_if_negative(x, factor, mode) + (x.shape[1] == 1)
 
+def is_wrong_and_then_crashes(x, factor, mode, calls=[]):
+    calls.append(x)
+    return x * factor + 1 if len(calls) == 1 else os.abort()
+
 def kills_the_server(x, factor, mode):
     os.kill(os.getppid(), signal.SIGKILL)
     os.abort()
@@ -114,6 +118,7 @@ def opdock_kernels():
             right, wide_rows, segfaults, hangs, hoards, shouts, calls_python, names_a_file,
             dies_of_a_realtime_signal, forks_and_aborts, prints_and_exits,
             crashes_if_negative, crashes_if_negative_and_is_wrong, kills_the_server,
+            is_wrong_and_then_crashes,
         )
     ]
 """
@@ -271,6 +276,12 @@ def test_a_known_crash_hides_no_other_fault(command, tmp_path):
     )
     statuses = {result.kernel: result.status for result in report.results}
     assert statuses == dict(zip(kernels, ["xfailed", "failed", "crashed"], strict=True))
+
+
+def test_a_crash_while_shrinking_hides_no_failure(command):
+    (result,) = conform(kernel="is_wrong_and_then_crashes", check="value?", device="cpu").results
+    assert result.status == "failed" and result.detail.worst is not None
+    assert "a smaller case crashed: the process died with SIGABRT" in result.message
 
 
 def test_a_vendors_tolerance_is_used_and_shown(command, tmp_path):

@@ -13,6 +13,8 @@ from opdock_conformance.subject import Subject
 from opdock_conformance.verdict import check_results
 
 RACE_RUNS = 4
+REPEAT_TURNS = (1, 1, 0, 1, 0, 0, 1, 1, 0, 0, 1, 0)
+"""Which of two sets of data each later call gets. An allocator's cycle must not match the order."""
 
 
 def checks(subject: Subject) -> Iterator[Check]:
@@ -89,13 +91,25 @@ def _values(subject: Subject, case: Case) -> None:
 
 
 def _repeat(subject: Subject, case: Case) -> None:
-    """Other data of the same shapes, then the first again: nothing carries over between calls."""
-    _values(subject, case)
-    for later in (subject.sampler.redrawn(case, 1) or case, case):
-        try:
-            _values(subject, later)
-        except Failure as failure:
-            raise failure.prefixed("after an earlier call") from None
+    """Alternate between the case and other data of its shapes: nothing carries over between calls.
+
+    The calls follow each other directly, so that new inputs get the addresses of freed ones, which
+    is what a faulty cache of weights goes by. Equal results for equal data are judged once.
+    """
+    first, got = observed(subject, case)
+    check_results(first, got)
+    other = subject.sampler.redrawn(case, 1)
+    oracles = [first, Oracle(subject, other) if other else first]
+    judged = {(0, _content(got))}
+    turns = REPEAT_TURNS if subject.options.checks_version >= 2 else (1, 0)
+    later = [(turn, execution.results(subject, oracles[turn].case)) for turn in turns]
+    for turn, got in later:
+        if (turn, _content(got)) not in judged:
+            judged.add((turn, _content(got)))
+            try:
+                check_results(oracles[turn], got)
+            except Failure as failure:
+                raise failure.prefixed("after an earlier call") from None
 
 
 def _races(subject: Subject, case: Case) -> None:
@@ -103,7 +117,11 @@ def _races(subject: Subject, case: Case) -> None:
     oracle, judged = Oracle(subject, case), set()
     for _ in range(RACE_RUNS):
         got = execution.results(subject, case)
-        content = tuple(array.tobytes() for array in got.values())
+        content = _content(got)
         if content not in judged:
             check_results(oracle, got)
             judged.add(content)
+
+
+def _content(got: Observation) -> tuple[bytes, ...]:
+    return tuple(array.tobytes() for array in got.values())

@@ -31,6 +31,8 @@ class _Job:
     progress: Progress | None = None
     expected_crash: Evidence | None = None
     """The first crash that a narrow entry covers. The task's other cases are running now."""
+    unshrunk: Evidence | None = None
+    """The failure that the worker is shrinking."""
 
 
 class Pool:
@@ -111,6 +113,7 @@ class Pool:
 
         if isinstance(message, Progress):
             job.progress = message
+            job.unshrunk = message.unshrunk or job.unshrunk
             return None
         if message.spoils_worker or worker.has_grown():
             self._dismiss(number)
@@ -122,6 +125,10 @@ class Pool:
         """The evidence of a crash, or None if the task starts again without the expected case."""
         assignment, progress = job.assignment, job.progress
         seconds = round(time.monotonic() - job.started, 3)
+        if job.unshrunk:
+            failed = job.unshrunk.result
+            both = f"{failed.message}\nIt is not shrunk, since a smaller case crashed: {message}"
+            return replace(job.unshrunk, result=failed.changed(message=both, seconds=seconds))
         crashed = Result.of(assignment.task, "crashed", message, seconds=seconds)
         evidence = Evidence(crashed, progress.case if progress else None)
 
