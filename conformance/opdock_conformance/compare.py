@@ -67,7 +67,8 @@ def allowance(expected: Array, tolerance: Tolerance) -> Array:
     """The allowed errors. An element that is small by cancellation gets its neighbours' size."""
     size = np.abs(np.ma.filled(expected, 0))
     typical = numbers.root_mean_square(size)
-    return np.asarray(tolerance.atol + tolerance.rtol * np.fmax(size, typical))
+    with np.errstate(invalid="ignore"):  # No tolerance times an infinity, which must be equal.
+        return np.asarray(tolerance.atol + tolerance.rtol * np.fmax(size, typical))
 
 
 def compare_all(
