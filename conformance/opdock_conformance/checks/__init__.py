@@ -19,6 +19,8 @@ from opdock_conformance.subject import Subject
 _AGAINST_A_REFERENCE = (shapes, values, randomness, gradients, placement, state, inputs, modes)
 # The runtime behind a kernel that runs only when named does its own placing and tracing.
 _OF_RESULTS_ALONE = (shapes, values, randomness, gradients)
+# These cost a runtime the most conversions, so it gets them only in the full profile.
+_COSTLY_TO_CONVERT = ("values.threads", "gradients.sizes", "gradients.empty")
 
 
 def checks_for(subject: Subject) -> dict[str, Check]:
@@ -42,6 +44,10 @@ def _applies(check: Check, subject: Subject) -> bool:
         return False
     if check.traces and subject.kernel.eager_only:
         return False
+    if subject.kernel.only_when_named and not subject.is_full:
+        is_later_gradient = check.id.startswith("gradients.") and not subject.is_first
+        if check.id in _COSTLY_TO_CONVERT or is_later_gradient:
+            return False
     if not subject.has_first_types:
         return check.every_variant
     return check.every_dtype or subject.gets_every_case

@@ -49,7 +49,7 @@ def _convert(convert: _Convert, call: Call) -> tuple[Converted, Any] | str:
         ]
         try:
             structure = call.apply(inputs)
-        except (TypeError, ValueError) as error:  # opdock's ops may have more dtypes.
+        except (TypeError, ValueError) as error:  # Shape functions refuse more than kernels do.
             return f"TensorFlow cannot put it into a graph: {error}"
         flat = tf.nest.flatten(structure)
         outputs = [tf.identity(tensor, f"output_{index}") for index, tensor in enumerate(flat)]

@@ -1,4 +1,4 @@
-"""ONNX Runtime: tf2onnx with its default opset and optimizers, and the CPU provider."""
+"""ONNX Runtime: tf2onnx with its defaults, and the CPU provider."""
 
 import os
 from collections.abc import Sequence
@@ -16,13 +16,11 @@ def convert(op: OpGraph) -> Converted:
     # ONNX Runtime reports to its maker unless this is set before it is imported.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
-    import tf2onnx
 
     onnxruntime.disable_telemetry_events()  # In case that the program had imported it already.
 
     inputs, outputs = ([tensor.name for tensor in group] for group in (op.inputs, op.outputs))
-    graph = tf2onnx.tfonnx.process_tf_graph(op.graph, input_names=inputs, output_names=outputs)
-    model = tf2onnx.optimizer.optimize_graph(graph).make_model("one op")
+    model = _onnx_model(op, inputs, outputs)
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL_MESSAGES  # Errors are raised as well as logged.
@@ -42,6 +40,19 @@ def convert(op: OpGraph) -> Converted:
         return list(session.run(outputs, feed))
 
     return Converted(run, is_constant=_is_constant(model.graph, inputs))
+
+
+def _onnx_model(op: OpGraph, inputs: list[str], outputs: list[str]) -> Any:
+    """Take the steps of `tf2onnx.convert.from_graph_def`, which itself only logs a refusal."""
+    import tensorflow as tf
+    from tf2onnx import optimizer, tfonnx
+
+    with tf.Graph().as_default():  # It refuses to run eagerly.
+        simplified = tfonnx.tf_optimize(inputs, outputs, op.graph.as_graph_def())
+    with tf.Graph().as_default() as graph:
+        tf.graph_util.import_graph_def(simplified, name="")
+    converted = tfonnx.process_tf_graph(graph, input_names=inputs, output_names=outputs)
+    return optimizer.optimize_graph(converted).make_model("one op")
 
 
 def _for_onnx(array: Array) -> Array:

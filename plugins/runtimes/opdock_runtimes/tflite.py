@@ -20,7 +20,7 @@ def convert(op: OpGraph) -> Converted:
 
     def run(arrays: Sequence[Array]) -> list[Array]:
         for details, array in zip(inputs, arrays, strict=True):
-            interpreter.set_tensor(details["index"], array)
+            interpreter.set_tensor(details["index"], _input(array))
         interpreter.invoke()
         return [_output(interpreter, details["index"]) for details in outputs]
 
@@ -46,6 +46,15 @@ def _has_operators(model: bytes) -> bool:
     from ai_edge_litert.schema_py_generated import Model
 
     return bool(Model.GetRootAs(model).Subgraphs(0).OperatorsLength())
+
+
+def _input(array: Array) -> Array:
+    """The interpreter reads a scalar string's memory as its text, so it cannot be an object."""
+    if array.dtype.kind != "O" or array.ndim:
+        return array
+    if not array.item():
+        raise ValueError("its Python API does not support an empty string as a scalar")
+    return np.array(array.item())
 
 
 def _output(interpreter: Any, index: int) -> Array:

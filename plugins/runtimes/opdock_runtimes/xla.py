@@ -24,7 +24,9 @@ def run(op: str, arguments: Mapping[str, Any]) -> Any:
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def with_gradient(*inputs: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
-        return compiled.forward(inputs), lambda *upstream: compiled.backward(inputs, upstream)
+        # A tape that saw the inputs would have TensorFlow trace a gradient of its own as well.
+        outputs = compiled.forward([tf.stop_gradient(tensor) for tensor in inputs])
+        return outputs, lambda *upstream: compiled.backward(inputs, upstream)
 
     return with_gradient(*tensors)
 
@@ -44,7 +46,7 @@ class _Compiled:
     def _outputs(self, inputs: Sequence[tf.Tensor]) -> Any:
         try:
             outputs = self._call.apply(inputs)
-        except TypeError as error:  # opdock's ops may have more dtypes.
+        except (TypeError, ValueError) as error:  # Shape functions refuse more than kernels do.
             message = f"TensorFlow cannot put it into a graph: {error}"
             raise unsupported(self._call.op, "xla", message) from None
         return () if isinstance(outputs, tf.Operation) else outputs
@@ -83,6 +85,8 @@ def _is_inexact(tensor: tf.Tensor) -> bool:
 
 def _cause(message: str) -> str:
     """Return XLA's message without Python's stack and the names that TensorFlow makes up."""
+    if "No registered '_Arg' OpKernel" in message:
+        return "XLA does not support the dtype of an input"
     if missing := re.search(r"No registered '\w+' OpKernel for \w+ devices", message):
         return missing[0]
     message = re.sub(r"(?s)Graph execution error:.*\n\n(?=\S)", "", message)

@@ -43,6 +43,12 @@ def test_an_op_that_is_folded_does_not_count_as_run(runtime):
         ops.Shape().using(runtime).call(input=X)
 
 
+@pytest.mark.parametrize("runtime", ["tflite"], indirect=True)
+def test_a_scalar_string_reaches_tflite(runtime):
+    (filled,) = ops.Fill().using(runtime).call(dims=[2], value="text")
+    assert filled.numpy().tolist() == [b"text", b"text"]
+
+
 def test_gradients_come_from_xla():
     x = tf.constant(X)
     with tf.GradientTape() as tape:
