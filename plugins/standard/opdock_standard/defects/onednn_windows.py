@@ -2,6 +2,7 @@
 
 import functools
 
+from opdock_standard.defects.windows import has_empty_output
 from opdock_standard.known import BACKWARD, VALUES, Defects
 
 defects = Defects()
@@ -9,9 +10,9 @@ add = functools.partial(defects.add, environment={"onednn": "on"})
 
 add(
     "Conv2D Conv3D DepthwiseConv2dNative",
-    "An empty input gives an output of the input's shape.",
+    "An output that should be empty gets the input's shape.",
     sometimes=[*VALUES, *BACKWARD, "shapes", "placement.*", "state.*"],
-    when=lambda _, inputs: inputs["input"].size == 0,
+    when=has_empty_output,
 )
 add(
     "Conv2D",

@@ -53,7 +53,7 @@ def _has_no_window(attrs: Values, inputs: Values) -> bool:
     return attrs["padding"] == "VALID" and any(n < reach for n, reach, _ in _axes(attrs, inputs))
 
 
-def _has_empty_output(attrs: Values, inputs: Values) -> bool:
+def has_empty_output(attrs: Values, inputs: Values) -> bool:
     return 0 in _input_shape(inputs) or _has_no_window(attrs, inputs)
 
 
@@ -105,14 +105,14 @@ defects.add(
     "AvgPoolGrad AvgPool3DGrad MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad",
     _EMPTY,
     sometimes=EVERY_CHECK,
-    when=_has_empty_output,
+    when=has_empty_output,
 )
 defects.add(
     "Conv2D Conv3D DepthwiseConv2dNative AvgPool AvgPool3D MaxPool MaxPoolV2 MaxPool3D "
     "MaxPoolWithArgmax ExtractImagePatches",
     _EMPTY,
     sometimes=BACKWARD,
-    when=_has_empty_output,
+    when=has_empty_output,
 )
 defects.add(
     "MaxPoolWithArgmax",
