@@ -78,7 +78,7 @@ def _is_large(call: Invocation) -> bool:
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def _update(op: type[Op], /, *, use_locking: bool = False, **arguments: Any) -> Any:
+def _update(op: Any, /, *, use_locking: bool = False, **arguments: Any) -> Any:
     """The variables are locked whether or not that is asked for."""
     return _compiled(op)(**arguments)
 
