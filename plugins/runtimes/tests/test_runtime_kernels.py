@@ -123,7 +123,7 @@ def test_registering_imports_no_runtime():
     indirect=["runtime"],
 )
 def test_sampling_finds_a_real_defect_and_passes_a_right_op(runtime, op, dtype, check):
-    selected = {"op": [op, "Neg"], "dtype": dtype, "check": check, "device": "cpu"}
+    selected = {"op": [op, "Abs"], "dtype": dtype, "check": check, "device": "cpu"}
     report = conform(plugin="standard", kernel=runtime, **selected, jobs=1)
     assert (op, check) in {(result.op, result.check) for result in report.failures}
-    assert {result.status for result in report.results if result.op == "Neg"} == {"passed"}
+    assert {result.status for result in report.results if result.op == "Abs"} == {"passed"}
