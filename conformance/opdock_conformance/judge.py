@@ -286,6 +286,7 @@ def describe(error: BaseException) -> str:
     text = error.message if isinstance(error, tf.errors.OpError) else str(error)
     if isinstance(error, tf.errors.OpError):  # Leave out the Python stack of each node.
         text = re.sub(r"(?s)Graph execution error:.*\n\n(?=\S)", "", text)
+        text = re.split("Python Code Location:|Stack trace for op definition:", text)[0]
     # Numbers that TensorFlow makes up differ from run to run.
     text = re.sub(r"(__\w*?(?:inference|forward|backward)\S*?)_\d+\b", r"\1", text).strip()
     if not isinstance(error, Failure):
