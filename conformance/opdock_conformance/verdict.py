@@ -105,14 +105,15 @@ def _default_tolerance(oracle: Oracle, label: str, dtype: str) -> Tolerance:
 def _lenient(oracle: Oracle, got: Array, expected: Array) -> Array:
     """The expected array, masked where a special input leaves the answer to the formula.
 
-    Of two right ways to write a formula, one may multiply a NaN by a zero that the other leaves
-    out. With an infinite input, they may give infinity and NaN, or NaN and a limit.
+    Of two right ways to write a formula, one may multiply a NaN or an infinity by a zero, as a
+    mask does, where the other leaves the term out. With an infinite input, they may also give
+    infinity and NaN, or NaN and a limit.
     """
     flavor = oracle.case.recipe.flavor
     if flavor not in ("nan", "inf", "special"):
         return expected
     data, is_nan = np.ma.getdata(expected), np.isnan(numbers.widen(got))
-    is_open = (data == 0) & is_nan & (flavor != "special")
+    is_open = is_nan & (flavor != "special")
     if any(np.isinf(a).any() for a in oracle.inputs.values() if numbers.is_inexact(a.dtype)):
         is_open |= np.isnan(data) | (np.isinf(data) & is_nan)
     return np.ma.masked_array(data, np.ma.getmaskarray(expected) | is_open)

@@ -46,12 +46,10 @@ def test_every_check_has_a_wrong_kernel(example):
         if task.check.removeprefix("gradients.") not in registry.op(task.op).schema.output_args:
             assert task.check in documented
             planned.add(task.check)
-    # These judge a kernel that is registered with TensorFlow, and TensorFlow's own are the wrong
-    # ones: see the plugins' expected failures, and test_hard_cases.py.
-    of_tensorflow = {"inputs.raw", "shapes.inferred"}
-    of_tensorflow |= {
-        e.check for _, e in registry.expected_failures() if e.check.startswith("state")
-    }
+    # For these, TensorFlow's own kernels are the wrong ones: each has a strict expected failure.
+    of_tensorflow = {entry.check for _, entry in registry.expected_failures() if entry.strict}
+    of_tensorflow &= {"inputs.raw", "values.step_zero", "values.untrained_weights"}
+    of_tensorflow.add("shapes.inferred")  # Its wrong kernel is in test_hard_cases.py.
     assert planned - {fault.check for fault in faults} - of_tensorflow == set()
 
 

@@ -28,7 +28,12 @@ def test_list_shows_the_plugins_ops_and_all_the_rest():
 def test_show_gives_shapes_and_kernels():
     assert "(features + units, 4 * units)" in invoke("show", "BlockLSTM")
     facts = json.loads(invoke("show", "MatMul", "--json"))
-    assert [kernel["name"] for kernel in facts["kernels"]] == ["native"]
+    assert [kernel["name"] for kernel in facts["kernels"]] == [
+        "native",
+        "xla",
+        "tflite",
+        "onnxruntime",
+    ]
 
 
 def test_explain_names_the_winner_on_each_backend():

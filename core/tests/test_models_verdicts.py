@@ -63,7 +63,9 @@ def write_meta_graph(compute, path):
 
 
 def run_meta_graph(path):
-    with tf.Graph().as_default(), v1.Session() as session:
+    # As in a new process: a Session inherits soft placement once anything has set it.
+    config = v1.ConfigProto(allow_soft_placement=False)
+    with tf.Graph().as_default(), v1.Session(config=config) as session:
         v1.train.import_meta_graph(str(path))
         session.run("y:0", {"x:0": 1})
 

@@ -251,7 +251,8 @@ class Registry:
             }
             if self.owner(op) is TENSORFLOW:
                 kernels[stock.native_kernel(op, self.backends())] = TENSORFLOW
-            return kernels
+            # Those that run only when named come last, so that they displace none in a listing.
+            return dict(sorted(kernels.items(), key=lambda item: item[0].only_when_named))
 
         return self._once(("kernels", op), table)
 

@@ -82,9 +82,9 @@ def needs_int32_indices(*, indices: Tensor, **call: Any) -> None:
     sparse_momentum(indices=tf.bitwise.bitwise_or(indices, tf.zeros([], tf.int32)), **call)
 
 
-@wrong(DESCENT, "inputs.traced", "ValueError: .*unknown TensorShape")
-def needs_a_static_rank(*, var: Tensor, alpha: Tensor, delta: Tensor, **_: Any) -> None:
-    add(var, -tf.reshape(alpha, [1] * len(delta.shape.as_list())) * delta)
+@wrong(GRU, "inputs.traced", "(Type|Value)Error: .*None")
+def needs_a_static_width(*, x: Tensor, **call: Any) -> Tensors:
+    return gru_cell(x=tf.reshape(x, [-1, x.shape[1]]), **call)
 
 
 @wrong(
