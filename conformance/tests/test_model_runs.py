@@ -2,6 +2,8 @@
 
 import json
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -190,3 +192,17 @@ def test_a_real_model_on_tflite(models):
     assert report.ok
     assert {result.op for result in report.results if result.unsupported} >= {"IRFFT"}
     assert {"MatMul", "Conv2D"} <= {r.op for r in report.results if r.status == "passed"}
+
+
+@pytest.mark.slow
+def test_a_device_lacks_the_nodes_that_its_kernel_table_lacks(tmp_path, mock_device):
+    def build():
+        tf.as_string(tf.nn.relu(v1.placeholder(tf.float32, [3], "x")))
+
+    model, report = write_graph(tmp_path / "model.pb", build), tmp_path / "report.json"
+    options = ["--model", model, "--device", "/XPU:0", "-j", "1", "--json", report]
+    subprocess.run([sys.executable, "-m", "opdock", "conform", *options], env=mock_device("XPU"))
+    results = json.loads(report.read_text())["results"]
+    by_op = {result["op"]: result for result in results}
+    assert (by_op["Relu"]["backend"], by_op["Relu"]["status"]) == ("xpu", "passed")
+    assert by_op["AsString"]["unsupported"]
