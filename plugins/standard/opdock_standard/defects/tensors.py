@@ -119,7 +119,7 @@ defects.add(
     "The gradient drops bad_indices_policy, and so raises for an index that the op ignores.",
     sometimes=BACKWARD,
     attrs={"bad_indices_policy": "IGNORE"},
-    message="does not index into",
+    message=r"does not index into|segment_ids\[.*is out of range",
     backend=EVERY_BACKEND,
 )
 defects.add(
