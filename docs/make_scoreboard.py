@@ -36,7 +36,7 @@ CHECKS = ("shapes", "values", "gradients")
 )
 @click.option("-j", "--jobs", help="As for opdock conform.")
 @click.option("--reports", type=click.Path(path_type=Path), default="build/scoreboard")
-@click.option("--html", type=click.Path(path_type=Path), default=DOCS / "scoreboard.html")
+@click.option("--html", type=click.Path(path_type=Path), default=DOCS / "scoreboard-table.html")
 def main(
     families: tuple[str, ...],
     ops: tuple[str, ...],
