@@ -109,6 +109,7 @@ def test_dtypes_that_disagree_are_refused():
         ops.MatMul().call(a=tf.ones([1, 1]), b=tf.ones([1, 1], tf.float64))
 
 
+@pytest.mark.slow
 def test_an_op_from_a_loaded_library_is_served_and_taken_names_get_an_underscore(tmp_path):
     compiler = shutil.which("cc") or pytest.skip("there is no C compiler")
     (tmp_path / "op.c").write_text("""
