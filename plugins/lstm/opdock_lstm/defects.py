@@ -106,3 +106,15 @@ UNCHECKED_INPUTS = [
         ("BlockLSTMGrad*", "It does not check that its inputs have the same number of steps."),
     )
 ]
+UNCHECKED_INPUTS.append(
+    ExpectedFailure(
+        "BlockLSTM*",
+        "native",
+        "inputs.raw",
+        "Before 2.22, an input of a wrong shape aborts the process.",
+        backend="cpu",
+        tensorflow="<2.22",
+        strict=False,
+        checks_version=2,
+    )
+)

@@ -89,6 +89,18 @@ UNCHECKED_INPUTS = [
         ("ResourceApplyPowerSign", "sign_decay"),
     )
 ]
+UNCHECKED_INPUTS.append(
+    ExpectedFailure(
+        "ResourceSparseApply*",
+        "native",
+        "inputs.raw",
+        "Before 2.22, it does not check the rank of grad.",
+        backend="cpu",
+        tensorflow="<2.22",
+        strict=False,
+        checks_version=2,
+    )
+)
 
 # Whether a maximum keeps a NaN depends on the instruction set, and on the element's position.
 LOST_NAN = [
