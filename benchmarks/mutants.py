@@ -103,7 +103,7 @@ def _scaling_gradient(name: str) -> Callable[[Call], Call]:
     )
 
     def change(tensor: tf.Tensor) -> tf.Tensor:
-        return scaled(tensor) if tensor.dtype.is_floating else tensor
+        return scaled(tensor) if tensor.dtype.is_floating or tensor.dtype.is_complex else tensor
 
     return lambda call: {**call, name: tf.nest.map_structure(change, call[name])}
 

@@ -93,7 +93,7 @@ def _right_kernels(plugin: str) -> list[Kernel]:
 
 def _tasks(registry: Registry, base: Kernel) -> list[Task]:
     """The eager checks of results in the first dtype, as tasks of the mutant."""
-    checks = ("shape?", "shapes.empty", "values", "gradients", "state.steps")
+    checks = ("shape?", "values", "gradients", "state.steps")
     planned = plan(registry, Options(ops=(base.op_name,), kernels=(base.name,), device="cpu"))
     first = planned.tasks[0]
     return [
@@ -101,6 +101,8 @@ def _tasks(registry: Registry, base: Kernel) -> list[Task]:
         for task in planned.tasks
         if (task.dtype, task.types) == (first.dtype, first.types)
         if any(selects_check(pattern, task.check) for pattern in checks)
+        # Some of TensorFlow's kernels crash on empty tensors, which would end this process.
+        if not task.check.endswith(".empty")
     ]
 
 

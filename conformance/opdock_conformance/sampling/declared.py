@@ -198,6 +198,9 @@ class DeclaredSampler(sampler.Sampler):
                 # The widest one first, since a kernel that is wrong past a width is wrong there.
                 width = widths[-1] if offset == 1 and rng.random() < 0.5 else rng.choice(widths)
                 yield recipes.with_sizes({name: int(width) + offset}, mixed=offset != 1)
+        if self.subject.gets_every_case:
+            # In other cases all sizes differ, which hides a path that is taken for square shapes.
+            yield recipes.all_sizes(3)
 
     def _long(self) -> Iterator[Recipe]:
         recipes, is_low = self.recipes("long"), numbers.is_low_precision(self.subject.dtype)
