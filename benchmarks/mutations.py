@@ -12,7 +12,10 @@ the same as the kernel. All others count as survivors, also where no case showed
 
 import argparse
 import collections
+import functools
+import multiprocessing
 import sys
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass
 
 from equivalents import why_equivalent
@@ -35,7 +38,8 @@ ANY_FAILURE = opdock.ExpectedFailure("*", "*", "*", "A mutant's failure need not
 @dataclass(frozen=True)
 class Outcome:
     op: str
-    mutant: Mutant
+    kind: str
+    name: str
     is_caught: bool
     equivalent_because: str | None
 
@@ -59,25 +63,47 @@ class Switch:
             return self.current(**call)
 
 
-def measure(plugins: list[str], every: int, seed: int) -> list[Outcome]:
-    """The outcomes for every `every`th op of the plugins."""
-    devices.configure()
-    bases = [
-        kernel for plugin in plugins for kernel in _right_kernels(plugin)[seed % every :: every]
-    ]
-    switch = Switch(bases)
-    registry = Registry([*opdock.installed_plugins(), switch])
-    subjects = Subjects(registry, Options(seed=seed))
+def measure(plugins: list[str], every: int, seed: int) -> tuple[list[Outcome], list[str]]:
+    """The outcomes for every `every`th op of the plugins, and the ops that ended the worker.
+
+    A mutant can give one of TensorFlow's kernels arguments that crash it.
+    """
+    ops = [k.op_name for plugin in plugins for k in _right_kernels(plugin)[seed % every :: every]]
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tensorflow"])
+    outcomes, crashed = [], []
+    while ops:
+        with ProcessPoolExecutor(1, context) as worker:
+            try:
+                while ops:
+                    print(ops[0], end=" ", file=sys.stderr, flush=True)
+                    outcomes += worker.submit(_measure_op, ops[0], seed).result()
+                    del ops[0]
+            except BrokenProcessPool:
+                crashed.append(ops.pop(0))
+    return outcomes, crashed
+
+
+def _measure_op(op: str, seed: int) -> list[Outcome]:
+    bases, switch, subjects = _worker_state(seed)
+    base, registry = bases[op], subjects.registry
+    tasks = _tasks(registry, base)
     outcomes = []
-    for base in bases:
-        spec, tasks = registry.spec(base.op_name), _tasks(registry, base)
-        print(base.op_name, end=" ", file=sys.stderr, flush=True)
-        for mutant in mutants(subjects.of_task(tasks[0].model_copy(update={"kernel": base.name}))):
-            switch.current = mutant
-            is_caught = _is_caught(subjects, _in_order(tasks, mutant), switch, base)
-            reason = None if is_caught else why_equivalent(spec, mutant)
-            outcomes.append(Outcome(base.op_name, mutant, is_caught, reason))
+    for mutant in mutants(subjects.of_task(tasks[0].model_copy(update={"kernel": base.name}))):
+        switch.current = mutant
+        is_caught = _is_caught(subjects, _in_order(tasks, mutant), switch, base)
+        reason = None if is_caught else why_equivalent(registry.spec(op), mutant)
+        outcomes.append(Outcome(op, mutant.kind, mutant.name, is_caught, reason))
     return outcomes
+
+
+@functools.cache
+def _worker_state(seed: int) -> tuple[dict[str, Kernel], Switch, Subjects]:
+    devices.configure()
+    bases = {kernel.op_name: kernel for plugin in PLUGINS for kernel in _right_kernels(plugin)}
+    switch = Switch(list(bases.values()))
+    registry = Registry([*opdock.installed_plugins(), switch])
+    return bases, switch, Subjects(registry, Options(seed=seed))
 
 
 def _right_kernels(plugin: str) -> list[Kernel]:
@@ -101,7 +127,7 @@ def _tasks(registry: Registry, base: Kernel) -> list[Task]:
         for task in planned.tasks
         if (task.dtype, task.types) == (first.dtype, first.types)
         if any(selects_check(pattern, task.check) for pattern in checks)
-        # Some of TensorFlow's kernels crash on empty tensors, which would end this process.
+        # Some of TensorFlow's kernels crash on empty tensors, and the op would go unmeasured.
         if not task.check.endswith(".empty")
     ]
 
@@ -126,13 +152,14 @@ def _is_caught(subjects: Subjects, tasks: list[Task], switch: Switch, base: Kern
     return False
 
 
-def report(outcomes: list[Outcome]) -> str:
+def report(outcomes: list[Outcome], crashed: list[str]) -> str:
     judged = [outcome for outcome in outcomes if not outcome.equivalent_because]
     lines = []
-    for kind, count in collections.Counter(outcome.mutant.kind for outcome in judged).items():
-        caught = sum(outcome.is_caught for outcome in judged if outcome.mutant.kind == kind)
+    for kind, count in collections.Counter(outcome.kind for outcome in judged).items():
+        caught = sum(outcome.is_caught for outcome in judged if outcome.kind == kind)
         lines.append(f"{kind}: {caught} of {count}")
-    lines += [f"survivor: {o.op}: {o.mutant.name}" for o in judged if not o.is_caught]
+    lines += [f"survivor: {o.op}: {o.name}" for o in judged if not o.is_caught]
+    lines += [f"not measured, since a mutant crashed the process: {op}" for op in crashed]
     reasons = collections.Counter(filter(None, (o.equivalent_because for o in outcomes)))
     lines += [f"equivalent: {count} since {reason}" for reason, count in reasons.items()]
     caught, ops = sum(outcome.is_caught for outcome in judged), {o.op for o in outcomes}
@@ -146,4 +173,4 @@ if __name__ == "__main__":
     parser.add_argument("--every", type=int, default=1, help="take only every Nth op")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    print(report(measure(arguments.plugin or list(PLUGINS), arguments.every, arguments.seed)))
+    print(report(*measure(arguments.plugin or list(PLUGINS), arguments.every, arguments.seed)))
