@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from opdock_tpu_embedding.config import read_config
+from opdock_tpu_embedding.config_reading import read_config
 from opdock_tpu_embedding.cores import on_core
 from opdock_tpu_embedding.emulator import fresh_engine, place_shards, reset, shard_variables
 from opdock_tpu_embedding.ops.enqueue import (

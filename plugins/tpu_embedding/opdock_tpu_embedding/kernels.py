@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from opdock_tpu_embedding import devices
 from opdock_tpu_embedding.algorithms import ALL_SLOTS, WITH_OWN_OPS, Algorithm
-from opdock_tpu_embedding.config import Config, check_count, parse_config, serialize
+from opdock_tpu_embedding.config import Config, check_count
+from opdock_tpu_embedding.config_reading import parse_config, serialize
 from opdock_tpu_embedding.cores import Caller
 from opdock_tpu_embedding.emulator import Emulator
 from opdock_tpu_embedding.engine import batches

@@ -14,7 +14,7 @@ from opdock import PlacementError, SchemaError
 from opdock_tpu_embedding import kernels
 from opdock_tpu_embedding._tf_private import tpu_embedding_v2, tpu_embedding_v2_utils
 from opdock_tpu_embedding.algorithms import WITH_OWN_OPS
-from opdock_tpu_embedding.config import serialize
+from opdock_tpu_embedding.config_reading import serialize
 from opdock_tpu_embedding.cores import Caller
 from opdock_tpu_embedding.emulator import Emulator
 from opdock_tpu_embedding.launch import Tensors, on_engine

@@ -9,7 +9,7 @@ from google.protobuf import text_format
 
 import opdock_tpu_embedding as tpu
 from opdock import SchemaError, ops
-from opdock_tpu_embedding.config import MAX_CONFIG_BYTES
+from opdock_tpu_embedding.config_reading import MAX_CONFIG_BYTES
 
 LIMITS = {"lower": 0, "upper": 1}
 UNBUFFERED = {"gradient_accumulation_status": "DISABLED"}

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import BeforeValidator
 
 from opdock import Attr, Edges, Invocation, Op, SchemaError
-from opdock_tpu_embedding.config import serialize
+from opdock_tpu_embedding.config_reading import serialize
 
 Rule: TypeAlias = Callable[[Invocation], None]
 

@@ -11,7 +11,8 @@ from pydantic import PositiveInt
 from opdock import Attr, Build, Call, Count, DType, Edges, Invocation, Op, TensorList
 from opdock_tpu_embedding import algorithms
 from opdock_tpu_embedding.algorithms import ALL_SLOTS, WITH_OWN_OPS, Algorithm, Slots
-from opdock_tpu_embedding.config import Config, check_shard_id, check_table_choice, parse_config
+from opdock_tpu_embedding.config import Config, check_shard_id, check_table_choice
+from opdock_tpu_embedding.config_reading import parse_config
 from opdock_tpu_embedding.ops._shared import (
     Nothing,
     Rule,

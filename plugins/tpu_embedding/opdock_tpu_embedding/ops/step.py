@@ -19,7 +19,7 @@ from opdock import (
     TensorList,
     Tensors,
 )
-from opdock_tpu_embedding.config import parse_config
+from opdock_tpu_embedding.config_reading import parse_config
 from opdock_tpu_embedding.ops._shared import (
     Nothing,
     _WithConfig,
