@@ -9,6 +9,8 @@ from opdock_cudnn.geometry import Geometry
 
 _FORWARD_INPUTS = ("input", "input_h", "input_c", "params", "sequence_lengths")
 _FEW_STEPS, _MANY_STEPS = 3, 8
+_LARGE = 5.0
+"""Only saturating samples hold larger finite values."""
 
 
 def of_sizes(draft: Draft) -> None:
@@ -43,10 +45,28 @@ def of_forward(draft: Draft) -> None:
 def of_backprop(draft: Draft) -> None:
     of_forward(draft)
     names = _FORWARD_INPUTS if draft.op.endswith("V3") else _FORWARD_INPUTS[:-1]
-    inputs = {name: draft.draw(name) for name in names}
+    for name in names:
+        draft.draw(name)
+    _keep_one_input_large(draft)
+    inputs = {name: draft.inputs[name] for name in names}
     outputs = draft.run(draft.op.replace("Backprop", ""), draft.attrs, inputs)
     draft.inputs.update(outputs._asdict())
     draft.inputs["output_c_backprop"] = draft.random(np.shape(outputs.output_c))
+
+
+def _keep_one_input_large(draft: Draft) -> None:
+    """Where the sequence and the states are all large, scale down all but one of them.
+
+    A backward pass gets a gate's slope from the rounded gate, and multiplies that rounding error by
+    both. Even a right kernel in plain float32 would then exceed the tolerance in some cases.
+    """
+    sizes = {name: np.abs(draft.inputs[name]).max(initial=0) for name in _FORWARD_INPUTS[:3]}
+    large = [name for name, size in sizes.items() if size > _LARGE]
+    if len(large) > 1:
+        has_cell_state = draft.attrs["rnn_mode"] == "lstm"
+        kept = "input_c" if has_cell_state and draft.rng.random() < 0.5 else "input"
+        for name in set(large) - {kept}:
+            draft.inputs[name] = draft.inputs[name] / sizes[name]
 
 
 def _shorten(sizes: dict[str, int]) -> None:
