@@ -64,14 +64,19 @@ class _Compiled:
 
     def _under_xla(self, body: Callable[..., Any]) -> Callable[..., Any]:
         function = tf.function(body, jit_compile=True, autograph=False)
+        refusal: str | None = None  # Kept, since XLA would take as long to refuse again.
 
         def call(*arguments: Any) -> Any:
-            try:
-                return function(*arguments)
-            except tf.errors.OpError as error:
-                if isinstance(error, tf.errors.UnimplementedError) or is_refusal(error.message):
-                    raise unsupported(self._call.op, "xla", _cause(error.message)) from None
-                raise
+            nonlocal refusal
+            if refusal is None:
+                try:
+                    return function(*arguments)
+                except tf.errors.OpError as error:
+                    is_unimplemented = isinstance(error, tf.errors.UnimplementedError)
+                    if not is_unimplemented and not is_refusal(error.message):
+                        raise
+                    refusal = _cause(error.message)
+            raise unsupported(self._call.op, "xla", refusal)
 
         return call
 
