@@ -142,7 +142,7 @@ def _is_caught(subjects: Subjects, tasks: list[Task], switch: Switch, base: Kern
     def failure(task: Task, function: Function) -> str | None:
         switch.current = function
         # A new judge, since one remembers the results that its checks share.
-        result = Judge.of(subjects).judge(Assignment(task, (ANY_FAILURE,))).result
+        result = Judge(subjects).judge(Assignment(task, (ANY_FAILURE,))).result
         return result.message if result.status == "failed" else None
 
     mutant = switch.current

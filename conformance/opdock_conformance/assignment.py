@@ -46,7 +46,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Progress:
-    """Sent before a case runs, so that a crash can be attributed to it."""
+    """Announced before a case runs, so that a crash can be attributed to it."""
 
     number: int | None
     """The case's place in its task. None while a failure is being shrunk."""
@@ -54,7 +54,7 @@ class Progress:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     """All of the case's attributes, with defaults and type attributes."""
     unshrunk: "Evidence | None" = None
-    """Sent before a failure is shrunk, so that it survives a crash in a smaller case."""
+    """The failure that is being shrunk, so that it survives a crash in a smaller case."""
 
 
 @dataclass(frozen=True)

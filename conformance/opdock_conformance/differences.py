@@ -26,6 +26,8 @@ SEARCHES = 3
 """How many suspect elements are looked for along one direction."""
 DIRECTION_MARGIN = 0.25
 """The share of its tolerance that each element may use before a direction disagrees."""
+BIAS_MARGIN = 1 / 64
+"""The share of the tolerance by which all elements may be off in the same way."""
 TERMS_SHARE = 1 / 16
 """Where a gradient's terms cancel, its tolerance is relative to this share of their sizes."""
 
@@ -91,9 +93,10 @@ class GradientCheck:
             yield next(signs) * np.repeat(is_last.ravel(), count // is_last.size)
 
     def _disagrees(self, direction: Array) -> bool:
-        """Rounding errors add up along a direction as its length does."""
-        allowed = DIRECTION_MARGIN * self._allowed(self._typical) * np.linalg.norm(direction)
-        return bool(abs(self._error_along(direction)) > allowed)
+        """Random errors add up as the direction's length does, and a bias as the slope does."""
+        scatter = DIRECTION_MARGIN * self._allowed(self._typical) * np.linalg.norm(direction)
+        bias = BIAS_MARGIN * self._tolerance.rtol * abs(self._got_along(direction))
+        return bool(abs(self._error_along(direction)) > scatter + bias)
 
     def _bisect(self, direction: Array) -> int:
         """The element that is found by always following the half with the larger error."""
@@ -110,8 +113,10 @@ class GradientCheck:
         return int(indices[0])
 
     def _error_along(self, direction: Array) -> float:
-        got = np.where(direction != 0, self._got, 0)
-        return float(np.dot(got, direction)) - self._slope(direction)
+        return self._got_along(direction) - self._slope(direction)
+
+    def _got_along(self, direction: Array) -> float:
+        return float(np.dot(np.where(direction != 0, self._got, 0), direction))
 
     # The reference's slopes.
 

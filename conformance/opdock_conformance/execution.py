@@ -1,8 +1,7 @@
-"""The ways to run a builder on numpy inputs. Each gives outputs, variables and gradients."""
+"""Feeds numpy inputs to a builder, and reads its outputs, variables and gradients."""
 
 import contextlib
 import copy
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -18,10 +17,6 @@ from opdock_conformance.variables import with_variables
 Known = Literal["sizes", "ranks", "nothing"]
 Upstream = Mapping[str, Any] | None
 """By an output's label, the gradient that reaches it."""
-
-
-class CallsPython(Exception):
-    """The graph has a callback, which a SavedModel does not keep."""
 
 
 class Feed:
@@ -102,6 +97,22 @@ class Feed:
             for index, (label, tensor) in enumerate(self.tensors.items())
         }
 
+    def fits_trace_of(self, other: "Feed", known: Known) -> bool:
+        """Whether a trace of the other feed can run this one. Variables are part of a trace."""
+        return (
+            not self.variables
+            and self.signature(known) == other.signature(known)
+            and self._constants() == other._constants()
+        )
+
+    def _constants(self) -> dict[str, Any]:
+        return {
+            label: np.asarray(value).tolist()
+            for name, arg in self._schema.input_args.items()
+            for label, value in arg.labelled(self._inputs[name])
+            if label not in self.tensors
+        }
+
     def function(self, known: Known, jit_compile: bool = False) -> Any:
         return tf.function(
             lambda tensors: self.call(tensors),
@@ -116,10 +127,10 @@ class Feed:
         with tf.GradientTape() as tape:
             tape.watch(self.sources)
             outputs = run(self.tensors)
-        targets, incoming = _targets(outputs, upstream)
+        targets, incoming = targets_and_incoming(outputs, upstream)
         with self._backward_device():
             gradients = tape.gradient(targets, list(self.sources.values()), incoming)
-        return arrays({**outputs, **self.variables, **_gradients(self.sources, gradients)})
+        return arrays({**outputs, **self.variables, **labelled_gradients(self.sources, gradients)})
 
     def _backward_device(self) -> contextlib.AbstractContextManager[Any]:
         """Keep a CPU's backward pass on it, since TensorFlow would prefer an accelerator.
@@ -147,8 +158,7 @@ class DirectFeed(Feed):
 
 def results(subject: Subject, case: Case) -> Observation:
     """The outputs and variables after an eager call."""
-    is_plain_node = subject.kernel.is_native and not subject.is_declared
-    return eager(DirectFeed(subject, case) if is_plain_node else feed(subject, case))
+    return eager(DirectFeed(subject, case) if subject.is_plain_node else feed(subject, case))
 
 
 def feed(subject: Subject, case: Case, device: str | None = None) -> Feed:
@@ -160,7 +170,7 @@ def feed(subject: Subject, case: Case, device: str | None = None) -> Feed:
 
 
 def arrays(tensors: Mapping[str, Any]) -> Observation:
-    return {label: _array(tensor.numpy()) for label, tensor in tensors.items()}
+    return {label: as_array(tensor.numpy()) for label, tensor in tensors.items()}
 
 
 def gradient_label(label: str) -> str:
@@ -171,64 +181,22 @@ def eager(feed: Feed, upstream: Upstream = None) -> Observation:
     return feed.observe(feed.call, upstream)
 
 
-def function(feed: Feed, upstream: Upstream = None) -> Observation:
-    return feed.observe(feed.function("ranks"), upstream)
-
-
-def xla(feed: Feed, upstream: Upstream = None) -> Observation:
-    with tf.device(feed.device):
-        return feed.observe(feed.function("sizes", jit_compile=True), upstream)
-
-
-def saved_model(feed: Feed, upstream: Upstream = None) -> Observation:
-    root = tf.Module()
-    root.slots, root.run = list(feed.variables.values()), feed.function("ranks")
-    graph = root.run.get_concrete_function().graph.as_graph_def()
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-    # A kernel that does not declare `calls_python` would pass in this process, and prove nothing.
-    if any("PyFunc" in node.op for node in nodes):
-        raise CallsPython
-    with tempfile.TemporaryDirectory() as folder:
-        tf.saved_model.save(root, folder, signatures={})
-        with tf.device(feed.device):
-            loaded = tf.saved_model.load(folder)
-    feed.variables = dict(zip(feed.variables, loaded.slots, strict=True))
-    return feed.observe(loaded.run, upstream)
-
-
-def session(eager_feed: Feed, upstream: Upstream = None) -> Observation:
-    v1 = tf.compat.v1
-    config = v1.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=False)
-    with tf.Graph().as_default(), v1.Session(config=config) as running:
-        feed = eager_feed.anew()
-        fed = {
-            label: v1.placeholder(spec.dtype, spec.shape)
-            for label, spec in feed.signature("ranks").items()
-        }
-        inst = feed.builder.build(**feed.arguments(fed))
-        fetches = feed.labelled(inst)
-        if upstream:
-            sources = {label: fed.get(label, source) for label, source in feed.sources.items()}
-            targets, incoming = _targets(fetches, upstream)
-            fetches |= _gradients(sources, tf.gradients(targets, list(sources.values()), incoming))
-        values = {fed[label]: tf.get_static_value(t) for label, t in feed.tensors.items()}
-        running.run([variable.initializer for variable in feed.variables.values()])
-        fetched, _ = running.run([fetches, inst.op], values)
-        return {k: _array(v) for k, v in {**fetched, **running.run(feed.variables)}.items()}
-
-
-def _array(value: Any) -> Array:
+def as_array(value: Any) -> Array:
     # numpy's own type for bytes would drop their trailing zeros.
     return np.array(value, object if isinstance(value, bytes) else None)
 
 
-def _targets(outputs: Mapping[str, tf.Tensor], upstream: Mapping[str, Any]) -> tuple[Any, Any]:
+def targets_and_incoming(
+    outputs: Mapping[str, tf.Tensor], upstream: Mapping[str, Any]
+) -> tuple[Any, Any]:
     targets = [outputs[label] for label in upstream]
     incoming = [tf.cast(tf.constant(upstream[label]), outputs[label].dtype) for label in upstream]
     return targets, incoming
 
 
-def _gradients(sources: Mapping[str, tf.Tensor], gradients: Sequence[Any]) -> dict[str, tf.Tensor]:
+def labelled_gradients(
+    sources: Mapping[str, tf.Tensor], gradients: Sequence[Any]
+) -> dict[str, tf.Tensor]:
     """Where TensorFlow finds no path, the gradient is zero."""
     return {
         gradient_label(label): tf.zeros_like(source) if g is None else tf.convert_to_tensor(g)

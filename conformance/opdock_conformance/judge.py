@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from opdock import ExpectedFailure, Registry, SchemaError, UnsupportedError
+from opdock import ExpectedFailure, SchemaError, UnsupportedError
 from opdock_conformance.assignment import Assignment, Evidence, Progress
 from opdock_conformance.checks import checks_for
 from opdock_conformance.checks.check import Check, NotApplicable, Skip
 from opdock_conformance.compare import Failure, KitError
 from opdock_conformance.expectations import covering
-from opdock_conformance.options import Options
 from opdock_conformance.results import Result, Status, Task
 from opdock_conformance.sampling.cases import Case, Recipe
 from opdock_conformance.sampling.shrink import shrink
@@ -34,17 +33,12 @@ _OUT_OF_MEMORY = (MemoryError, tf.errors.ResourceExhaustedError)
 class Judge:
     """`announce` is told of each case before it runs, so that a crash can be attributed to it."""
 
-    def __init__(self, registry: Registry, options: Options, announce: Callable[[Progress], None]):
-        self._subjects, self._announce = Subjects(registry, options), announce
+    def __init__(
+        self, subjects: Subjects, announce: Callable[[Progress], None] = lambda _: None
+    ) -> None:
+        self._subjects, self._announce = subjects, announce
         self._subject: Subject | None = None
         self._history: list[Task] = []
-
-    @classmethod
-    def of(cls, subjects: Subjects) -> "Judge":
-        """A judge that announces nothing, for a run in this process."""
-        judge = cls(subjects.registry, subjects.options, lambda _: None)
-        judge._subjects = subjects
-        return judge
 
     def judge(self, assignment: Assignment) -> Evidence:
         task = assignment.task
@@ -58,7 +52,12 @@ class Judge:
         except Skip as reason:
             return Evidence(Result.of(task, "skipped", str(reason)))
         if fault is None:
-            return Evidence(search.result_without_fault(), exercised=subject.exercised)
+            return Evidence(
+                search.result_without_fault(),
+                exercised=subject.exercised,
+                # A kernel that is known to mishandle mistakes can damage memory and still pass.
+                spoils_worker=search.has_made_mistakes and bool(assignment.expected),
+            )
         return search.evidence(fault)
 
     def _subject_of(self, task: Task) -> Subject:
@@ -93,6 +92,8 @@ class _Search:
     skipped: collections.Counter[str] = field(default_factory=collections.Counter)
     """By their reason, the cases that the kernel may refuse and did."""
     inapplicable: NotApplicable | None = None
+    unshrunk: Evidence | None = None
+    has_made_mistakes: bool = False
 
     def run(self) -> _Fault | None:
         """The first fault that no expected failure covers, else the first that one does."""
@@ -191,6 +192,7 @@ class _Search:
     # Running.
 
     def _count_and_run(self, number: int, case: Case) -> _Fault | None:
+        self.has_made_mistakes |= case.mistake is not None
         try:
             fault = self._run(number, case)
         except NotApplicable as reason:
@@ -205,7 +207,7 @@ class _Search:
         return fault
 
     def _run(self, number: int | None, case: Case) -> _Fault | None:
-        self.announce(Progress(number, case, self._attrs(case)))
+        self.announce(Progress(number, case, self._attrs(case), self.unshrunk))
         try:
             self.check.run(self.subject, case)
         except (Skip, NotApplicable, UnsupportedError):
@@ -251,7 +253,8 @@ class _Search:
             again = self._fails_alike(case, fault)
             return (case.recipe, again) if again else None
 
-        self.announce(Progress(None, fault.case, unshrunk=self.evidence(fault)))
+        self.unshrunk = self.evidence(fault)
+        self.announce(Progress(None, fault.case, unshrunk=self.unshrunk))
         if element := self._one_element(fault):
             return element
         return shrink(self.subject.sampler, fault.case.recipe, fault, attempt)

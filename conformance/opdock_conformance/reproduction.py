@@ -97,6 +97,6 @@ def _run_whole(subjects: "Subjects", task: Task) -> None:
     from opdock_conformance.assignment import Assignment
     from opdock_conformance.judge import Judge
 
-    evidence = Judge.of(subjects).judge(Assignment(task))
+    evidence = Judge(subjects).judge(Assignment(task))
     if evidence.result.status in ("failed", "crashed"):
         raise AssertionError(f"after earlier calls, {evidence.result.message}")

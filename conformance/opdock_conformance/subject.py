@@ -51,6 +51,11 @@ class Subject:
         """Whether a plugin declares the op, so that builders validate its shapes and values."""
         return self.kernel.op_name not in self.registry.named_specs()
 
+    @property
+    def is_plain_node(self) -> bool:
+        """Whether a call is one node of TensorFlow's own, with nothing of opdock around it."""
+        return self.kernel.is_native and not self.is_declared
+
     @functools.cached_property
     def sampler(self) -> Sampler:
         if not self.is_generated:

@@ -69,7 +69,7 @@ def test_the_backward_pass_of_a_cpu_kernel_stays_on_its_cpu():
     registry = registry_of([Kernel("Neg", lambda x: negate(x), name="mine", dtypes=("float32",))])
     options = Options(kernels=("mine",), checks=("gradients.y",), device="/CPU:1")
     (task,) = plan(registry, options).tasks
-    evidence = Judge(registry, options, lambda progress: None).judge(Assignment(task))
+    evidence = Judge(Subjects(registry, options)).judge(Assignment(task))
     assert evidence.result.status == "passed"
     assert {device.rpartition("device:")[2] for device in backward_devices} == {"CPU:1"}
 
@@ -83,7 +83,7 @@ def test_reports_and_scripts_keep_the_switch_of_a_device_plugin(monkeypatch):
     registry = registry_of([Kernel("Neg", wrong_when_on, name="mine", dtypes=("float32",))])
     options = Options(kernels=("mine",), checks=("values.edges",))
     (task,) = plan(registry, options).tasks
-    evidence = Judge(registry, options, lambda progress: None).judge(Assignment(task))
+    evidence = Judge(Subjects(registry, options)).judge(Assignment(task))
     script = with_detail(evidence, options, None).detail.script
 
     monkeypatch.delenv("TF_ENABLE_ACME_OPTS")

@@ -31,6 +31,7 @@ from opdock_conformance.options import DeclaredTolerance, Options
 from opdock_conformance.planning import plan
 from opdock_conformance.results import Result
 from opdock_conformance.scripts import with_detail
+from opdock_conformance.subjects import Subjects
 
 
 def registry_of(spec, fn, dtype):
@@ -47,7 +48,7 @@ def judged(spec, fn, dtype="float32", checks=(), expected=(), **options):
     """The evidence of each check on a kernel, by id, in this process. None is TensorFlow's own."""
     registry = registry_of(spec, fn, dtype)
     options = Options(plugins=("Plugin",), checks=tuple(checks), dtypes=(dtype,), **options)
-    judge = Judge(registry, options, lambda progress: None)
+    judge = Judge(Subjects(registry, options))
     return {
         task.id.removeprefix(f"{task.op}/{task.kernel}/cpu/{dtype}").lstrip("/,"): judge.judge(
             Assignment(task, tuple(expected))

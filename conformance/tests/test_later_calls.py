@@ -8,6 +8,7 @@ from opdock_conformance.assignment import Assignment
 from opdock_conformance.judge import Judge
 from opdock_conformance.options import Options
 from opdock_conformance.planning import plan
+from opdock_conformance.subjects import Subjects
 
 
 def test_a_condition_gets_the_wrong_element_of_a_later_call():
@@ -28,5 +29,5 @@ def test_a_condition_gets_the_wrong_element_of_a_later_call():
     known = opdock.ExpectedFailure(
         "*", "*", "*", "Known.", when=lambda _, inputs: np.all(inputs["x"] < 0)
     )
-    evidence = Judge(registry, options, lambda _: None).judge(Assignment(task, (known,)))
+    evidence = Judge(Subjects(registry, options)).judge(Assignment(task, (known,)))
     assert len(calls) > 1 and evidence.covered_by == 0

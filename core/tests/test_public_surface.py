@@ -14,6 +14,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+import types
 from pathlib import Path
 from types import FunctionType, MethodType
 
@@ -110,6 +111,9 @@ def look_up(name):
 
 def signature_of(function):
     """Names, kinds and defaults. Annotations may improve without breaking anyone."""
+    if inspect.isclass(function) and str(inspect.signature(function)) == "(*args, **kwargs)":
+        # Before Python 3.11.9, an inherited `__new__` hides the `__init__` of a nearer base class.
+        function = types.MethodType(function.__init__, function)
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
 from opdock.extend.tensorflow import has_xla_compiler
 from opdock.extend.testing import numbers
-from opdock_conformance import execution
+from opdock_conformance import execution, graph_modes
 from opdock_conformance.checks import gradients, values
 from opdock_conformance.checks.check import Check, Skip
 from opdock_conformance.compare import (
@@ -17,13 +18,12 @@ from opdock_conformance.compare import (
     compare_within,
     result_of,
 )
+from opdock_conformance.graph_modes import Mode, Run
 from opdock_conformance.oracle import Oracle
 from opdock_conformance.sampling.cases import Case, Recipe
 from opdock_conformance.sampling.declared import DeclaredSampler
 from opdock_conformance.subject import Subject
 from opdock_conformance.verdict import check_results
-
-Mode = Callable[[execution.Feed, execution.Upstream], Observation]
 
 _CALLS_PYTHON = "the kernel calls Python, so no other process can run its SavedModel"
 
@@ -31,13 +31,12 @@ _CALLS_PYTHON = "the kernel calls Python, so no other process can run its SavedM
 def checks(subject: Subject) -> Iterator[Check]:
     sampler, kernel = subject.sampler, subject.kernel
     yield Check("modes.function", _function, sampler.traced, traces=True)
-    # One node of TensorFlow's own is the same node in each mode, and XLA has kernels of its own.
-    is_plain_node = kernel.is_native and not subject.is_declared
-    if is_plain_node and not subject.is_full:
+    # A plain node is the same node in each mode, and XLA has kernels of its own.
+    if subject.is_plain_node and not subject.is_full:
         return
     # A quick run traces one case in each mode, so they start at different ones.
-    yield _in_mode_check(subject, "session", execution.session, start=1)
-    if kernel.xla and not is_plain_node:
+    yield _in_mode_check(subject, "session", graph_modes.session, start=1)
+    if kernel.xla and not subject.is_plain_node:
         yield _in_mode_check(subject, "xla", _xla, start=0)
     yield _in_mode_check(subject, "saved_model", _saved_model(subject), start=2)
     is_low_precision = numbers.is_low_precision(subject.dtype)
@@ -51,30 +50,34 @@ def _in_mode_check(subject: Subject, name: str, mode: Mode, start: int) -> Check
         traced = subject.sampler.traced()
         return traced[start:] + traced[:start]
 
-    def run(subject: Subject, case: Case) -> None:
+    def run_case(subject: Subject, case: Case) -> None:
         feed = execution.feed(subject, case)
-        _agree(subject, case, functools.partial(mode, feed), with_gradients=subject.is_full)
+        with mode(feed) as run:
+            _agree(subject, case, functools.partial(run, feed), with_gradients=subject.is_full)
+            _agree_on_large_values(subject, case, feed, run)
 
-    return Check(f"modes.{name}", run, recipes, traces=True)
+    return Check(f"modes.{name}", run_case, recipes, traces=True)
 
 
-def _xla(feed: execution.Feed, upstream: execution.Upstream) -> Observation:
+def _xla(feed: execution.Feed) -> AbstractContextManager[Run]:
     if not has_xla_compiler(feed.device):
         raise Skip("the device has no XLA compiler")
-    return execution.xla(feed, upstream)
+    return graph_modes.xla(feed)
 
 
 def _saved_model(subject: Subject) -> Mode:
     """Where loading in this process would pass and prove nothing, the check is skipped."""
 
-    def round_trip(feed: execution.Feed, upstream: execution.Upstream) -> Observation:
+    @contextmanager
+    def round_trip(feed: execution.Feed) -> Iterator[Run]:
         if subject.kernel.calls_python:
             raise Skip(_CALLS_PYTHON)
         if not subject.kernel.stock_ops:
             raise Skip("the kernel is no stock op, so stock TensorFlow cannot load its SavedModel")
         try:
-            return execution.saved_model(feed, upstream)
-        except execution.CallsPython:
+            with graph_modes.saved_model(feed) as run:
+                yield run
+        except graph_modes.CallsPython:
             raise Skip(_CALLS_PYTHON) from None
 
     return round_trip
@@ -83,23 +86,38 @@ def _saved_model(subject: Subject) -> Mode:
 def _function(subject: Subject, case: Case) -> None:
     """One trace, with unknown sizes, also serves a second case of other sizes where it can."""
     feed = execution.feed(subject, case)
-    function = feed.function("ranks")
-    _agree(subject, case, functools.partial(feed.observe, function), with_gradients=True)
-    if any(arg.resource or arg.size or arg.count for arg in subject.schema.input_args.values()):
-        return
-    other = subject.sampler.resized(case)
-    if other and other.attrs == case.attrs:
-        other_feed = execution.feed(subject, other)
-        if other_feed.signature("ranks") == feed.signature("ranks"):
-            run = functools.partial(other_feed.observe, function)
-            _agree(subject, other, run, with_gradients=True)
+    with graph_modes.function(feed) as run:
+        _agree(subject, case, functools.partial(run, feed), with_gradients=True)
+        _agree_on_large_values(subject, case, feed, run)
+        inputs = subject.schema.input_args.values()
+        if any(arg.resource or arg.size or arg.count for arg in inputs):
+            return
+        other = subject.sampler.resized(case)
+        if other and other.attrs == case.attrs:
+            other_feed = execution.feed(subject, other)
+            if other_feed.fits_trace_of(feed, "ranks"):
+                _agree(subject, other, functools.partial(run, other_feed), with_gradients=True)
 
 
 def _of_known_sizes(subject: Subject, case: Case) -> None:
     """A kernel may choose another way to run when a graph tells it that a size is large."""
     feed = execution.feed(subject, case)
-    run = functools.partial(feed.observe, feed.function("sizes"))
-    _agree(subject, case, run, with_gradients=True)
+    with graph_modes.function_of_known_sizes(feed) as run:
+        _agree(subject, case, functools.partial(run, feed), with_gradients=True)
+
+
+def _agree_on_large_values(subject: Subject, case: Case, feed: execution.Feed, run: Run) -> None:
+    """Run the trace again on large values, since one ordinary case may reach no clamp or limit."""
+    if subject.options.checks_version < 2 or subject.is_plain_node:
+        return
+    if not numbers.is_inexact(subject.dtype) or numbers.is_low_precision(subject.dtype):
+        return
+    large = subject.sampler.magnified(case)
+    if large is None or large.attrs != case.attrs:
+        return
+    large_feed = execution.feed(subject, large)
+    if large_feed.fits_trace_of(feed, "sizes"):
+        _agree(subject, large, functools.partial(run, large_feed), with_gradients=False)
 
 
 def _agree(
@@ -109,10 +127,8 @@ def _agree(
     with_gradients: bool,
 ) -> None:
     oracle = Oracle(subject, case)
-    # Tracing a backward pass is slow, and for an op with no declaration it is TensorFlow's work.
-    is_wanted = with_gradients and (
-        subject.is_declared or subject.is_full or not subject.kernel.is_native
-    )
+    # Tracing a backward pass is slow, and for a plain node it is TensorFlow's work.
+    is_wanted = with_gradients and (subject.is_full or not subject.is_plain_node)
     upstream = gradients.upstream_for(oracle) if is_wanted else {}
     try:
         eager = execution.eager(execution.feed(subject, case), upstream)

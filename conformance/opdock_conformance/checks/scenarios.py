@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from opdock import Invocation, Scenario, Step
-from opdock_conformance import execution, traces
+from opdock_conformance import execution, graph_modes, traces
 from opdock_conformance.checks import placement, shapes, state
 from opdock_conformance.checks.check import Check
 from opdock_conformance.compare import Failure, Observation, compare_all
@@ -35,8 +35,8 @@ def checks(subject: Subject) -> Iterator[Check]:
         yield Check("state.inputs", run, _recipes_of(subject, scenarios))
     for name, perform, judges_values in (
         ("shapes.static", _static, False),
-        ("modes.function", functools.partial(_in_mode, mode=execution.function), True),
-        ("modes.session", functools.partial(_in_mode, mode=execution.session), True),
+        ("modes.function", functools.partial(_in_mode, mode=graph_modes.function), True),
+        ("modes.session", functools.partial(_in_mode, mode=graph_modes.session), True),
     ):
         run = functools.partial(_play, perform=perform, judges_values=judges_values, is_traced=True)
         yield Check(name, run, _recipes_of(subject, scenarios), traces=True)
@@ -106,11 +106,14 @@ def _feed(subject: Subject, step: Step) -> execution.Feed:
     return execution.Feed(subject.builder(step.attrs, step.op), step.inputs, subject.device)
 
 
-def _in_mode(subject: Subject, step: Step, mode: Callable[..., Observation]) -> Observation:
-    return mode(_feed(subject, step))
+def _in_mode(subject: Subject, step: Step, mode: graph_modes.Mode) -> Observation:
+    feed = _feed(subject, step)
+    with mode(feed) as run:
+        return run(feed, None)
 
 
-_eager = functools.partial(_in_mode, mode=execution.eager)
+def _eager(subject: Subject, step: Step) -> Observation:
+    return execution.eager(_feed(subject, step))
 
 
 def _checking_inputs(subject: Subject, step: Step) -> Observation:

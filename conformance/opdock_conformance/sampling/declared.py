@@ -101,6 +101,9 @@ class DeclaredSampler(sampler.Sampler):
         sizes = {name: size + 1 for name, size in case.recipe.sizes.items()}
         return self.redrawn(replace(case, recipe=replace(case.recipe, sizes=sizes)), 1)
 
+    def magnified(self, case: Case) -> Case | None:
+        return self._drawn_if_valid(replace(case.recipe, flavor="saturating"))
+
     def few(self) -> list[Recipe]:
         recipes = self.recipes("few")
         default = recipes.default()

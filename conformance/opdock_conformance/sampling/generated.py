@@ -10,7 +10,7 @@ import numpy as np
 
 from opdock import Array, Invocation, SchemaError, TypeAttr
 from opdock.extend.testing import Request, Values, numbers
-from opdock.testing import Draw, Samples, examples, same_shape
+from opdock.testing import EXACT, IDENTICAL, Draw, Samples, examples, same_shape
 from opdock_conformance.sampling import sampler
 from opdock_conformance.sampling.attributes import varied_attrs
 from opdock_conformance.sampling.cases import Case, Recipe, as_kernels_get_it
@@ -58,10 +58,10 @@ class GeneratedSampler(sampler.Sampler):
     def resized(self, case: Case) -> Case | None:
         """A trace with unknown sizes can serve it only if its attributes and ranks are the same."""
         recipe = replace(case.recipe, choices=None, sizes={**case.recipe.sizes, OTHER_SIZES: 3})
-        try:
-            return self.draw(recipe)
-        except SchemaError:
-            return None
+        return self._drawn_if_valid(recipe)
+
+    def magnified(self, case: Case) -> Case | None:
+        return self._drawn_if_valid(replace(case.recipe, flavor="large"))
 
     def few(self) -> list[Recipe]:
         return self._recipes("few", 5 if self.subject.is_full else 3, with_axes=True)
@@ -99,10 +99,11 @@ class GeneratedSampler(sampler.Sampler):
                 yield stretched
 
     def long(self) -> Iterator[Recipe]:
+        length, flavor, count = sampler.LONG, "ordinary", self._count(4, 2, 1)
         if numbers.is_low_precision(self.subject.dtype):
-            length, flavor, count = sampler.LONG_IN_LOW_PRECISION, "positive", self._count(8, 8, 1)
-        else:
-            length, flavor, count = sampler.LONG, "ordinary", self._count(4, 2, 1)
+            length, flavor = sampler.LONG_IN_LOW_PRECISION, "positive"
+            if self._may_sum():  # It takes more cases to make the summed axis the long one.
+                count = self._count(8, 8, 1)
         for turn, recipe in enumerate(self._recipes("long", count, with_axes=True, rank=2)):
             sizes = {**recipe.sizes, OTHER_SIZES: 1}
             recipe = replace(recipe, flavor=cast(Values, flavor), sizes=sizes)
@@ -132,6 +133,15 @@ class GeneratedSampler(sampler.Sampler):
         """Each of a spec's examples must come up, however many there are."""
         samples = self.subject.spec.samples
         return len(samples) if isinstance(samples, Sequence) else 0
+
+    def _may_sum(self) -> bool:
+        """Whether a result may be a sum of many terms. An exact or elementwise op has none."""
+        if self.subject.spec.compare in (EXACT, IDENTICAL):
+            return False
+        try:
+            return not self.valid_case(self._recipes("long", 1)[0]).is_elementwise
+        except SchemaError:
+            return True
 
     def _count(self, first_dtype: int, other_dtype: int, other_types: int) -> int:
         """A number of cases: most for the first dtype, and fewest where another type varies."""

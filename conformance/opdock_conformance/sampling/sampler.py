@@ -68,10 +68,17 @@ class Sampler(abc.ABC):
     def resized(self, case: Case) -> Case | None:
         """A case like this one in which sizes differ, or None if there is none."""
 
+    @abc.abstractmethod
+    def magnified(self, case: Case) -> Case | None:
+        """The case with values large enough to saturate and to be clipped, if that is valid."""
+
     def redrawn(self, case: Case, turn: int) -> Case | None:
         """The same recipe with other data, or None if that makes no valid call."""
+        return self._drawn_if_valid(case.recipe.with_seed(case.recipe.seed + turn))
+
+    def _drawn_if_valid(self, recipe: Recipe) -> Case | None:
         try:
-            return self.draw(case.recipe.with_seed(case.recipe.seed + turn))
+            return self.draw(recipe)
         except SchemaError:
             return None
 

@@ -21,6 +21,14 @@ _ENVIRONMENT = {
     "MALLOC_PERTURB_": "191",
     "MallocPreScribble": "1",
 }
+# These only save time, so the user's own values win.
+_DEFAULT_ENVIRONMENT = {
+    # The workers fill the cores already, and numpy's idle threads would spin on them.
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc would give each large case's memory back to the system, and fault it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+}
 
 
 class Launcher:
@@ -51,9 +59,9 @@ class Launcher:
         """False once the server has died or a request was interrupted, and in a forked child."""
         return self._owner == os.getpid() and not self._is_waiting and self._process.poll() is None
 
-    def start_worker(self, channel: int, output: int) -> int:
+    def start_worker(self, channel: int, output: int, progress_file: int) -> int:
         """Gives the worker's process id."""
-        return self._ask(server.START_WORKER, [channel, output])
+        return self._ask(server.START_WORKER, [channel, output, progress_file])
 
     def end_worker(self, pid: int) -> int:
         """Gives the worker's exit code, which is negative for a signal."""
@@ -96,7 +104,7 @@ def acquire(start_method: StartMethod) -> Launcher:
     if start_method == "auto":
         # Importing TensorFlow starts its device plugins, and few drivers survive a fork.
         start_method = "spawn" if sys.platform == "darwin" or device_plugins() else "fork"
-    environment = {**os.environ, **_ENVIRONMENT}
+    environment = {**_DEFAULT_ENVIRONMENT, **os.environ, **_ENVIRONMENT}
     environment.pop("PYTEST_CURRENT_TEST", None)  # It changes with each test.
     with _idle_lock:
         last = _idle.pop() if _idle else None

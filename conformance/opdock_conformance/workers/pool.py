@@ -6,14 +6,7 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 
 from opdock import ExpectedFailure, OpdockError
-from opdock_conformance.assignment import (
-    Assignment,
-    CrashQuestion,
-    Evidence,
-    Plan,
-    PlanRequest,
-    Progress,
-)
+from opdock_conformance.assignment import Assignment, CrashQuestion, Evidence, Plan, PlanRequest
 from opdock_conformance.errors import UsageError
 from opdock_conformance.options import Options, StartMethod
 from opdock_conformance.results import Result
@@ -28,11 +21,8 @@ class _Job:
 
     assignment: Assignment
     started: float = field(default_factory=time.monotonic)
-    progress: Progress | None = None
     expected_crash: Evidence | None = None
     """The first crash that a narrow entry covers. The task's other cases are running now."""
-    unshrunk: Evidence | None = None
-    """The failure that the worker is shrinking."""
 
 
 class Pool:
@@ -100,35 +90,31 @@ class Pool:
                 self._dismiss(number)
 
     def _follow(self, number: int, job: _Job, has_message: bool) -> Evidence | None:
-        """Take a worker's next message or check its health. Gives the evidence of a job's end."""
+        """Take a worker's answer or check its health. Gives the evidence of a job's end."""
         worker = self._workers[number]
         try:
             if not has_message:
                 worker.enforce_limits()
                 return None
-            message: Progress | Evidence = worker.receive()
+            evidence: Evidence = worker.receive()
         except WorkerLost as lost:
             self._dismiss(number)
-            return self._after_crash(number, job, str(lost))
+            return self._after_crash(number, job, lost)
 
-        if isinstance(message, Progress):
-            job.progress = message
-            job.unshrunk = message.unshrunk or job.unshrunk
-            return None
-        if message.spoils_worker or worker.has_grown():
+        if evidence.spoils_worker or worker.has_grown():
             self._dismiss(number)
-        if job.expected_crash and message.result.status in ("passed", "skipped"):
-            return replace(job.expected_crash, exercised=message.exercised)
-        return message
+        if job.expected_crash and evidence.result.status in ("passed", "skipped"):
+            return replace(job.expected_crash, exercised=evidence.exercised)
+        return evidence
 
-    def _after_crash(self, number: int, job: _Job, message: str) -> Evidence | None:
+    def _after_crash(self, number: int, job: _Job, lost: WorkerLost) -> Evidence | None:
         """The evidence of a crash, or None if the task starts again without the expected case."""
-        assignment, progress = job.assignment, job.progress
+        assignment, progress, message = job.assignment, lost.progress, str(lost)
         seconds = round(time.monotonic() - job.started, 3)
-        if job.unshrunk:
-            failed = job.unshrunk.result
+        if progress and progress.unshrunk:
+            failed = progress.unshrunk.result
             both = f"{failed.message}\nIt is not shrunk, since a smaller case crashed: {message}"
-            return replace(job.unshrunk, result=failed.changed(message=both, seconds=seconds))
+            return replace(progress.unshrunk, result=failed.changed(message=both, seconds=seconds))
         crashed = Result.of(assignment.task, "crashed", message, seconds=seconds)
         evidence = Evidence(crashed, progress.case if progress else None)
 
@@ -147,7 +133,6 @@ class Pool:
 
         job.expected_crash = job.expected_crash or replace(evidence, covered_by=index)
         job.assignment = replace(assignment, crashed=(*assignment.crashed, progress.number))
-        job.progress = None
         self._worker(number).send(job.assignment)
         return None
 

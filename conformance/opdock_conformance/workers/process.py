@@ -12,10 +12,12 @@ from typing import Any
 
 import psutil
 
+from opdock_conformance.assignment import Progress
 from opdock_conformance.errors import UsageError
 from opdock_conformance.options import Options
 from opdock_conformance.workers.launcher import Launcher
 from opdock_conformance.workers.output import OutputTail
+from opdock_conformance.workers.progress_file import ProgressFile
 
 POLL_SECONDS = 0.1
 START_SECONDS = 120
@@ -26,6 +28,11 @@ MAX_GROWTH_BYTES = 500 * 2**20
 class WorkerLost(Exception):
     """The worker died, or passed a limit and was killed. The message says how."""
 
+    def __init__(self, message: str, progress: Progress | None) -> None:
+        super().__init__(message)
+        self.progress = progress
+        """The case that it was running."""
+
 
 class Worker:
     def __init__(self, launcher: Launcher, pickled_plugins: bytes | None, options: Options) -> None:
@@ -33,12 +40,14 @@ class Worker:
         self.connection, theirs = Pipe()
         output_reader, output_writer = os.pipe()
         self._output = OutputTail(output_reader)
+        self._progress = ProgressFile()
         try:
-            self._process = psutil.Process(launcher.start_worker(theirs.fileno(), output_writer))
+            pid = launcher.start_worker(theirs.fileno(), output_writer, self._progress.descriptor)
+            self._process = psutil.Process(pid)
         finally:
             theirs.close()
             os.close(output_writer)
-        self._last_message = self._last_inspection = time.monotonic()
+        self._last_sign_of_life = self._last_inspection = time.monotonic()
         self._first_memory: int | None = None
         self._is_ready = False
         self.send((Path.cwd(), sys.path, pickled_plugins, options))
@@ -46,7 +55,8 @@ class Worker:
     def send(self, request: object) -> None:
         if self._is_ready:  # Until then, the output may say why it could not start.
             self._output.clear()
-        self._last_message = time.monotonic()
+        self._progress.clear()
+        self._last_sign_of_life = time.monotonic()
         with contextlib.suppress(OSError):  # If it has died, `receive` says so.
             self.connection.send(request)
 
@@ -63,7 +73,7 @@ class Worker:
             message = self.connection.recv()
         except (EOFError, OSError, pickle.UnpicklingError):  # A kernel may write to any file.
             raise self._death() from None
-        self._last_message, self._is_ready = time.monotonic(), True
+        self._last_sign_of_life, self._is_ready = time.monotonic(), True
         return message
 
     def enforce_limits(self) -> None:
@@ -75,15 +85,15 @@ class Worker:
         # A process that the kernel forked keeps the connection open after the worker's death.
         if self._has_died() and not self.connection.poll():
             raise self._death()
+        if self._progress.has_advanced():
+            self._last_sign_of_life, self._is_ready = now, True
         timeout = self._options.timeout
         if not self._is_ready:
             timeout = max(timeout, START_SECONDS)
-        if now - self._last_message > timeout:
-            self.close()
-            raise WorkerLost(f"it hung: one case took more than {timeout:g} s")
+        if now - self._last_sign_of_life > timeout:
+            raise self._killed(f"it hung: one case took more than {timeout:g} s")
         if self._memory() > self._options.memory * 2**30:
-            self.close()
-            raise WorkerLost(
+            raise self._killed(
                 f"it ran out of memory: the process took more than {self._options.memory:g} GiB"
             )
 
@@ -98,6 +108,7 @@ class Worker:
     def close(self) -> None:
         if not self.connection.closed:
             self._end()
+        self._progress.close()
 
     def _end(self) -> int | None:
         """Kill it if it still runs. Gives its exit code, which only its launcher can know."""
@@ -109,9 +120,14 @@ class Worker:
             self._process.kill()
         return None
 
+    def _killed(self, reason: str) -> WorkerLost:
+        self._end()
+        return WorkerLost(reason, self._progress.read())
+
     def _death(self) -> WorkerLost:
         cause = _cause(self._end())
-        return WorkerLost(f"the process died with {cause}\n{self._output.text()}".strip())
+        message = f"the process died with {cause}\n{self._output.text()}".strip()
+        return WorkerLost(message, self._progress.read())
 
     def _has_died(self) -> bool:
         try:

@@ -25,8 +25,8 @@ START_WORKER = b"start"
 def main() -> NoReturn:
     """Answer requests until the parent closes the socket.
 
-    `START_WORKER` comes with the worker's channel and output, and is answered with its process id.
-    A process id asks to end that worker, and is answered with its exit code.
+    `START_WORKER` comes with the worker's channel, output and progress file, and is answered with
+    its process id. A process id asks to end that worker, and is answered with its exit code.
     """
     control, start_method = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
     if start_method == "fork":
@@ -35,7 +35,7 @@ def main() -> NoReturn:
     workers: set[int] = set()
     try:
         while True:
-            request, descriptors, _, _ = socket.recv_fds(control, 32, 2)
+            request, descriptors, _, _ = socket.recv_fds(control, 32, 3)
             if not request:
                 break
             if request == START_WORKER:
@@ -65,8 +65,8 @@ def import_tensorflow() -> None:
     gc.enable()
 
 
-def run_worker(channel: int) -> NoReturn:
-    sys.modules[WORKER_MODULE].main(channel)
+def run_worker(channel: int, progress_file: int) -> NoReturn:
+    sys.modules[WORKER_MODULE].main(channel, progress_file)
     os._exit(1)
 
 
@@ -79,20 +79,24 @@ def _import_own_plugins() -> None:
     gc.freeze()
 
 
-def _fork(control: socket.socket, channel: int, output: int) -> int:
+def _fork(control: socket.socket, channel: int, output: int, progress_file: int) -> int:
     pid = os.fork()
     if pid == 0:
         os.setpgid(0, 0)
         control.close()
         os.dup2(output, sys.stdout.fileno())
         os.dup2(output, sys.stderr.fileno())
-        run_worker(channel)
+        run_worker(channel, progress_file)
     return pid
 
 
-def _spawn(channel: int, output: int) -> int:
-    code = f"import {__name__} as server; server.import_tensorflow(); server.run_worker({channel})"
-    os.set_inheritable(channel, True)
+def _spawn(channel: int, output: int, progress_file: int) -> int:
+    code = (
+        f"import {__name__} as server; server.import_tensorflow(); "
+        f"server.run_worker({channel}, {progress_file})"
+    )
+    for descriptor in (channel, progress_file):
+        os.set_inheritable(descriptor, True)
     return os.posix_spawn(
         sys.executable,
         [sys.executable, "-P", "-u", "-c", code],

@@ -1,6 +1,7 @@
 """What a worker process does: it loads the plugins, and then answers the parent's requests."""
 
 import faulthandler
+import functools
 import os
 import pickle
 import sys
@@ -18,29 +19,33 @@ from opdock_conformance.model import judging as model_judging
 from opdock_conformance.model import planning as model_planning
 from opdock_conformance.planning import plan
 from opdock_conformance.results import Result
+from opdock_conformance.subjects import Subjects
 from opdock_conformance.workers.pickling import with_sealed_condition
+from opdock_conformance.workers.progress_file import write_progress
 
 
-def main(channel: int) -> None:
-    os.set_inheritable(channel, False)
+def main(channel: int, progress_file: int) -> None:
+    for descriptor in (channel, progress_file):
+        os.set_inheritable(descriptor, False)
     faulthandler.enable(all_threads=False)
     try:
-        _answer_requests(Connection(channel))
+        _answer_requests(Connection(channel), progress_file)
     except BaseException:
         traceback.print_exc()
 
 
-def _answer_requests(parent: Connection) -> None:
+def _answer_requests(parent: Connection, progress_file: int) -> None:
     folder, sys.path[:], pickled_plugins, options = parent.recv()
     os.chdir(folder)
     devices.configure()
     # Others' plugins load only now: one that starts TensorFlow's runtime cannot be forked.
     registry = Registry(pickle.loads(pickled_plugins)) if pickled_plugins else default_registry()
+    announce = functools.partial(write_progress, progress_file)
     judge: Judge | model_judging.NodeJudge
     if options.model:
-        judge = model_judging.NodeJudge(registry, options, announce=parent.send)
+        judge = model_judging.NodeJudge(registry, options, announce)
     else:
-        judge = Judge(registry, options, announce=parent.send)
+        judge = Judge(Subjects(registry, options), announce)
     own_pid = os.getpid()
     while True:
         request = parent.recv()
