@@ -1,6 +1,7 @@
 """Sums, means and products over groups of elements, for reductions, scans and segments."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from opdock import Array
 from opdock.extend.testing import numbers
-from opdock.testing import Accumulates
+from opdock.testing import Accumulates, epsilon
 from opdock_standard.arithmetic import masked, may_leave_range, truncating_divide
 
 Reduce = Callable[[np.ufunc, Array], Array]
@@ -67,3 +68,8 @@ def like_a_product(sum_reference: Callable[..., Any]) -> Accumulates:
         return 4 * sum_reference(**arguments)
 
     return Accumulates(terms=terms)
+
+
+def error_growth(terms: int, dtype: str) -> float:
+    """How the error of a sum grows. One in 16 bits must be accumulated in a wider type."""
+    return 1 if epsilon(dtype) > 1e-4 else 1 + math.sqrt(terms) / 8

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import opdock
 from opdock_standard import plugin
-from opdock_standard.known import Defects
+from opdock_standard.defects import Defects
 
 OPS_PER_FAMILY = {
     "Unary": 40,

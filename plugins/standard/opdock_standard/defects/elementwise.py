@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opdock.extend.testing import numbers
-from opdock_standard.known import BACKWARD, EVERY_BACKEND, VALUES, Defects
+from opdock_standard.defects import BACKWARD, EVERY_BACKEND, VALUES, Defects
 
 defects = Defects()
 

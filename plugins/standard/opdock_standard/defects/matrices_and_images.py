@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock_standard.known import BACKWARD, EVERY_BACKEND, LOW_PRECISION, VALUES, Defects
+from opdock_standard.defects import BACKWARD, EVERY_BACKEND, LOW_PRECISION, VALUES, Defects
 
 defects = Defects()
 
@@ -41,7 +41,13 @@ defects.add(
     message="part of the gradient of input",
     backend=EVERY_BACKEND,
 )
-
+defects.add(
+    "Qr",
+    "It takes numbers below the diagonal for 0 if their squares underflow.",
+    dtypes=["float16"],
+    sometimes=VALUES,
+    message=r"^q r .*: error (0\.00\d+|\S+e-0\d),",
+)
 defects.add(
     "BatchMatMulV3",
     "The gradient multiplies tensors of two dtypes with an op that takes only one.",
@@ -104,6 +110,15 @@ defects.add(
     "A probability just above the smallest normal number is flushed to 0.",
     sometimes=VALUES,
     message=r"is 0, expected [\d.]+e-38",
+    environment={"onednn": "on"},
+)
+defects.add(
+    "Softmax",
+    "In a row with +inf only that element is NaN, where without oneDNN the whole row is.",
+    sometimes=["values.special"],
+    when=lambda _, inputs: np.isposinf(inputs["logits"].astype(float)).any(),
+    message="is 0, expected nan",
+    environment={"onednn": "on"},
 )
 defects.add(
     "LRN",
@@ -131,9 +146,9 @@ defects.add(
 )
 defects.add(
     "FusedBatchNorm FusedBatchNormV3",
-    "The variance is summed one term at a time, so that of a very large batch drifts.",
-    sometimes=["values.long"],
-    when=lambda _, inputs: inputs["x"].size > 50_000 * inputs["scale"].size,
+    "The variance is summed one term at a time, so that of a large batch drifts.",
+    sometimes=VALUES,
+    when=lambda _, inputs: inputs["x"].size > 2_000 * inputs["scale"].size,
     message="^batch_variance",
 )
 

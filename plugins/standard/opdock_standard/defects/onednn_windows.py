@@ -2,8 +2,8 @@
 
 import functools
 
+from opdock_standard.defects import BACKWARD, VALUES, Defects
 from opdock_standard.defects.windows import has_empty_output
-from opdock_standard.known import BACKWARD, VALUES, Defects
 
 defects = Defects()
 add = functools.partial(defects.add, environment={"onednn": "on"})

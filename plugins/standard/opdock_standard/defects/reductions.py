@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock_standard.known import EVERY_BACKEND, EVERY_CHECK, LOW_PRECISION, VALUES, Defects
+from opdock_standard.defects import EVERY_BACKEND, EVERY_CHECK, LOW_PRECISION, VALUES, Defects
 
 defects = Defects()
 

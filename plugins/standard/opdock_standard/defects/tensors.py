@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock_standard.known import (
+from opdock_standard.defects import (
     BACKWARD,
     EVERY_BACKEND,
     EVERY_CHECK,
@@ -172,4 +172,10 @@ defects.add(
     when=lambda _, inputs: (
         inputs["updates"].shape not in ((), inputs["indices"].shape + inputs["resource"].shape[1:])
     ),
+)
+defects.add(
+    "RngReadAndSkip",
+    "It copies a state of more than three elements past its output. A later call then crashes.",
+    sometimes=["inputs.raw"],
+    message="the process died",
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opdock_standard.known import (
+from opdock_standard.defects import (
     BACKWARD,
     EVERY_BACKEND,
     EVERY_CHECK,
@@ -121,8 +121,16 @@ defects.add(
     message="must not be empty",
 )
 defects.add(
-    "BiasAddGrad Conv2DBackpropFilter Conv2DBackpropInput Conv3DBackpropFilterV2 "
-    "Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput",
+    "BiasAddGrad",
+    "The kernel sums in bfloat16, so a long sum stalls.",
+    dtypes=["bfloat16"],
+    sometimes=VALUES,
+    when=_has_long_sums,
+    message="tolerance",
+)
+defects.add(
+    "Conv2DBackpropFilter Conv2DBackpropInput Conv3DBackpropFilterV2 Conv3DBackpropInputV2 "
+    "DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput",
     "The kernel sums in 16 bits, so a long sum stalls.",
     dtypes=LOW_PRECISION,
     sometimes=VALUES,

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from opdock import Array
-from opdock.testing import EXACT, WIDE, Ulps, same_shape, unary, with_arguments
+from opdock.testing import EXACT, WIDE, Ulps, epsilon, same_shape, unary, with_arguments
 from opdock_standard.arithmetic import (
     AWAY_FROM_ZERO,
     COMPLEX_INFINITIES,
@@ -106,12 +106,13 @@ def elu_grad(gradients: Array, outputs: Array) -> Array:
     "SeluGrad",
     samples=same_shape(),
     compare=Ulps(4, low_precision=3, scale=lambda gradients: gradients),
-    unspecified=AT_NAN,
+    unspecified=f"{AT_NAN} An infinite gradient times a slope that may round to zero.",
 )
-def selu_grad(gradients: Array, outputs: Array) -> Array:
+def selu_grad(gradients: Array, outputs: Array, *, T: str) -> Array:
     _same_shape(gradients, outputs)
     slope = np.where(outputs < 0, outputs + SELU_SCALE * SELU_ALPHA, SELU_SCALE)
-    return masked(gradients * slope, np.isnan(outputs))
+    may_be_zero = np.abs(slope) < epsilon(T) * SELU_SCALE * SELU_ALPHA
+    return masked(gradients * slope, np.isnan(outputs) | (may_be_zero & np.isinf(gradients)))
 
 
 @family.spec("SoftplusGrad", samples=same_shape(), compare=Ulps(6), unspecified=CHAINED)

@@ -11,9 +11,9 @@ import scipy
 from opdock import Array, Check, Trial
 from opdock.testing import FINITE, assert_close, epsilon
 from opdock_standard.family import Family
+from opdock_standard.ops.batch_norm import batch_norm
 from opdock_standard.ops.convolution import bias_add, convolve
 from opdock_standard.ops.matrices import matmul
-from opdock_standard.ops.normalisation import batch_norm
 
 family = Family("Fused chains")
 
