@@ -7,13 +7,15 @@ import json
 import multiprocessing
 import sys
 
+import pytest
+
 ASSERTION_FAILED = 3
 
 
 def run(code, namespace):
     try:
         exec(code, namespace)
-    except AssertionError:
+    except (AssertionError, pytest.fail.Exception):
         sys.exit(ASSERTION_FAILED)
 
 

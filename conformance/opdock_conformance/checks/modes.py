@@ -25,6 +25,8 @@ from opdock_conformance.sampling.declared import DeclaredSampler
 from opdock_conformance.subject import Subject
 from opdock_conformance.verdict import check_results
 
+LARGE_CASES = 3
+"""How often a trace runs again on large values."""
 _CALLS_PYTHON = "the kernel calls Python, so no other process can run its SavedModel"
 
 
@@ -113,11 +115,12 @@ def _agree_on_large_values(subject: Subject, case: Case, feed: execution.Feed, r
     if not numbers.is_inexact(subject.dtype) or numbers.is_low_precision(subject.dtype):
         return
     large = subject.sampler.magnified(case)
-    if large is None or large.attrs != case.attrs:
-        return
-    large_feed = execution.feed(subject, large)
-    if large_feed.fits_trace_of(feed, "sizes"):
-        _agree(subject, large, functools.partial(run, large_feed), with_gradients=False)
+    for turn in range(subject.scaled(LARGE_CASES)):
+        other = subject.sampler.redrawn(large, turn) if large else None
+        if other and other.attrs == case.attrs:
+            other_feed = execution.feed(subject, other)
+            if other_feed.fits_trace_of(feed, "sizes"):
+                _agree(subject, other, functools.partial(run, other_feed), with_gradients=False)
 
 
 def _agree(

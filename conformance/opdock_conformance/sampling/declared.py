@@ -192,16 +192,17 @@ class DeclaredSampler(sampler.Sampler):
 
     def _vector_sizes(self) -> Iterator[Recipe]:
         recipes, rng = self.recipes("vector sizes"), self.rng("widths")
-        offsets = (1, 0, -1) * 2 if self.subject.gets_every_case else (1, -1)
-        for offset in offsets[: self.subject.scaled(len(offsets))]:
+        is_first = self.subject.gets_every_case
+        offsets = (1, 0, -1) * 2 if is_first else (1, -1)
+        for turn, offset in enumerate(offsets[: self.subject.scaled(len(offsets))]):
             for name in recipes.size_names():
                 widths = [width for width in sampler.VECTOR_SIZES if width < self._limit(name)]
                 if not widths:
                     continue
                 # The widest one first, since a kernel that is wrong past a width is wrong there.
-                width = widths[-1] if offset == 1 and rng.random() < 0.5 else rng.choice(widths)
+                width = widths[-1] if turn == 0 and is_first else rng.choice(widths)
                 yield recipes.with_sizes({name: int(width) + offset}, mixed=offset != 1)
-        if self.subject.gets_every_case:
+        if is_first:
             # In other cases all sizes differ, which hides a path that is taken for square shapes.
             yield recipes.all_sizes(3)
 

@@ -91,7 +91,10 @@ class GeneratedSampler(sampler.Sampler):
     def vector_sizes(self) -> Iterator[Recipe]:
         rng = self.rng("widths")
         for turn, recipe in enumerate(self._recipes("sizes", self._count(15, 4, 2), True, rank=4)):
-            size = int(rng.choice(sampler.VECTOR_SIZES)) + (1, -1, 0)[turn % 3]
+            width = int(rng.choice(sampler.VECTOR_SIZES))
+            if turn == 0 and self.subject.gets_every_case:
+                width = max(sampler.VECTOR_SIZES)  # A kernel that is wrong past a width is so here.
+            size = width + (1, -1, 0)[turn % 3]
             for stretched in self._with_size(recipe, turn, size):
                 if rng.random() < 0.3:  # Blocked kernels have a tail in two axes at once.
                     second = int(rng.choice(sampler.VECTOR_SIZES[:3])) + 1

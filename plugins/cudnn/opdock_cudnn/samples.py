@@ -9,6 +9,7 @@ from opdock_cudnn.geometry import Geometry
 
 _FORWARD_INPUTS = ("input", "input_h", "input_c", "params", "sequence_lengths")
 _FEW_STEPS, _MANY_STEPS = 3, 8
+_MANY_LAYERS = 16
 _LARGE = 5.0
 """Only saturating samples hold larger finite values."""
 
@@ -86,7 +87,8 @@ def _fitted(draft: Draft) -> Geometry:
     """Change the sample's sizes until they fit its attributes, and give their geometry."""
     attrs, sizes = draft.attrs, draft.sizes
     if sizes["layers"] > 2:  # Each layer takes time, and a third is like the second.
-        sizes["layers"] = 3 if draft.rng.random() < 0.15 else 2
+        is_deep = draft.rng.random() < 0.15 or sizes["layers"] >= _MANY_LAYERS
+        sizes["layers"] = 3 if is_deep else 2
     if 0 < sizes["units"] < attrs.get("num_proj", 0):
         sizes["units"] = attrs["num_proj"]
     skips = {"linear_input": False, "skip_input": True, "auto_select": draft.rng.random() < 0.5}

@@ -65,7 +65,7 @@ defects.add(
     message="expected nan",
 )
 defects.add(
-    "ArgMax ArgMin",
+    "ArgMax",
     "It reads an int16 axis as an int32, half of which is foreign memory.",
     sometimes=EVERY_CHECK,
     attrs={"Tidx": "int16"},
