@@ -245,10 +245,11 @@ def test_each_vector_width_with_bounds_checks(lanes):
         __file__,
         root / "plugins/lstm/tests/test_lstm_fused.py",
         root / "plugins/optimizers/tests/test_optimizer_fused.py",
+        root / "plugins/tpu_embedding/tests/test_tpu_fused.py",
         root / "core/tests/test_fused_layers.py",
         root / "core/tests/test_fused_api.py",
     ]
-    chosen = "odd_sizes or mistaken or guard or vectors or activations or bounds"
+    chosen = "odd_sizes or and_right or mistaken or guard or vectors or activations or bounds"
     environment = {**os.environ, "OPDOCK_FUSED_LANES": lanes, "NUMBA_BOUNDSCHECK": "1"}
     command = [
         sys.executable,

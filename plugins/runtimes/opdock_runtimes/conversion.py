@@ -35,7 +35,7 @@ def run(runtime: str, convert: _Convert, op: str, arguments: Mapping[str, Any]) 
             raise unsupported(op, runtime, str(error)) from None
         raise
     # A constant that is wrong is returned, so that it is not hidden as unsupported.
-    if converted.is_constant and _equal(results, call.apply(tensors)):
+    if converted.is_constant and _equal_tensorflows(results, call, tensors):
         raise unsupported(op, runtime, "the converter folds it to a constant, so it never runs")
     return tf.nest.pack_sequence_as(structure, [tf.constant(result) for result in results])
 
@@ -66,6 +66,10 @@ def _array(tensor: tf.Tensor) -> Array:
     return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
 
 
-def _equal(results: Sequence[Array], tensorflows: Any) -> bool:
-    pairs = zip(results, map(_array, tf.nest.flatten(tensorflows)), strict=True)
+def _equal_tensorflows(results: Sequence[Array], call: Call, tensors: Sequence[tf.Tensor]) -> bool:
+    try:
+        tensorflows = tf.nest.flatten(call.apply(tensors))
+    except tf.errors.OpError:  # That is a fault of TensorFlow's kernel, and not of the runtime.
+        return False
+    pairs = zip(results, map(_array, tensorflows), strict=True)
     return all(np.array_equal(got, own, equal_nan=own.dtype.kind in "fc") for got, own in pairs)

@@ -14,6 +14,8 @@ from opdock_cudnn.fused import cells
 RESERVE_MARK = 20190.625
 """The first element of a fused `reserve_space`, by which it is told from another kernel's."""
 
+_SMALL_BATCH = 4
+
 
 class Network(NamedTuple):
     is_lstm: bool
@@ -111,22 +113,38 @@ def run_forward(
         count = min(net.layers - 1, 2)  # Layers take turns in two buffers.
         outputs = fused.empty(count * positions, width).reshape(count, positions, width)
         kept = reserve.reshape(net.layers * net.directions, 0, 0, 0)
+    # A small batch keeps only one thread busy, so each direction gets its own.
+    tasks = net.directions if len(net.sequences.lengths) <= _SMALL_BATCH else 1
     for layer in range(net.layers):
         target = output if layer == net.layers - 1 else outputs[layer % len(outputs)]
         fused.clear_padding(target, net.sequences)
-        for direction in range(net.directions):
-            index = layer * net.directions + direction
-            if reserve.size:
-                rows = kept[index].reshape(positions, _values(net) * net.units)
-                fused.clear_padding(rows, net.sequences)
-            cell = cells.Forward(
-                net.is_lstm, direction, _by_direction(net, target), c[index], kept[index]
-            )
-            weights = _weights(net, params, index)
-            fused.layer_forward(
-                cells.step, cell, weights, net.sequences, direction == 1, x, h[index]
-            )
+        fused.parallel(_run_directions, tasks, (tasks, net, layer, params, x, h, c, target, kept))
         x = target
+
+
+@fused.jit
+def _run_directions(
+    task: int,
+    tasks: int,
+    net: Network,
+    layer: int,
+    params: Array,
+    x: Array,
+    h: Array,
+    c: Array,
+    output: Array,
+    kept: Array,
+) -> None:
+    for direction in range(task, net.directions, tasks):
+        index = layer * net.directions + direction
+        if kept.size:
+            rows = kept[index].reshape(len(output), _values(net) * net.units)
+            fused.clear_padding(rows, net.sequences)
+        cell = cells.Forward(
+            net.is_lstm, direction, _by_direction(net, output), c[index], kept[index]
+        )
+        weights = _weights(net, params, index)
+        fused.layer_forward(cells.step, cell, weights, net.sequences, direction == 1, x, h[index])
 
 
 class Backpropagation(NamedTuple):
