@@ -143,6 +143,18 @@ class Domain:
         return mixed
 
 
+def in_words(domain: Domain) -> str:
+    """Say which values a domain holds."""
+    bounds = {"from": domain.low, "up to": domain.high}
+    parts = [
+        "the dtype's whole range" if domain.is_wide else "moderate, tiny and large",
+        *(f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound)),
+    ]
+    if not domain.has_zero:
+        parts.append("not 0")
+    return ", ".join([*parts, "with NaN and infinities" if domain.has_special else "finite"])
+
+
 def between(low: float, high: float) -> Domain:
     """The finite values from `low` to `high`, both included."""
     return Domain(low, high, typical=(low, high), has_special=False)

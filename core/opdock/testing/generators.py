@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opdock.testing import numbers
-from opdock.testing.domains import ANY, WIDE, Domain
+from opdock.testing.domains import ANY, WIDE, Domain, in_words
 from opdock.testing.draw import Draw, Sample, Samples
 
 
@@ -22,7 +22,7 @@ def unary(domain: Domain = WIDE) -> Samples:
         (name,) = draw.inputs
         return {name: draw.array(name, draw.shape(), domain)}
 
-    return samples
+    return _naming_values(samples, domain, {})
 
 
 def same_shape(default: Domain = WIDE, /, **domains: Domain) -> Samples:
@@ -43,7 +43,7 @@ def same_shape(default: Domain = WIDE, /, **domains: Domain) -> Samples:
 
         return {name: value(name) for name in draw.inputs}
 
-    return samples
+    return _naming_values(samples, default, domains)
 
 
 def broadcast(default: Domain = WIDE, /, **domains: Domain) -> Samples:
@@ -55,7 +55,7 @@ def broadcast(default: Domain = WIDE, /, **domains: Domain) -> Samples:
         shapes = zip(draw.inputs, draw.broadcast_shapes(len(draw.inputs)), strict=True)
         return {name: draw.array(name, shape, domains.get(name, default)) for name, shape in shapes}
 
-    return samples
+    return _naming_values(samples, default, domains)
 
 
 def reduction(
@@ -114,4 +114,11 @@ def with_arguments(generator: Samples, /, **arguments: Any) -> Samples:
         return sample
 
     samples.__doc__ = f"{generator.__doc__ or ''} Several values of {', '.join(arguments)}."
+    return samples
+
+
+def _naming_values(samples: Samples, default: Domain, domains: Mapping[str, Domain]) -> Samples:
+    """The generator, with its domains in the docstring that `opdock show` prints."""
+    own = "".join(f" In {name}: {in_words(domain)}." for name, domain in domains.items())
+    samples.__doc__ = f"{samples.__doc__} Values: {in_words(default)}.{own}"
     return samples
