@@ -46,7 +46,8 @@ def _applies(check: Check, subject: Subject) -> bool:
         return False
     if subject.kernel.only_when_named and not subject.is_full:
         is_later_gradient = check.id.startswith("gradients.") and not subject.is_first
-        if check.id in _COSTLY_TO_CONVERT or is_later_gradient:
+        is_later_long = check.id == "values.long" and not subject.has_first_types
+        if check.id in _COSTLY_TO_CONVERT or is_later_gradient or is_later_long:
             return False
     if not subject.has_first_types:
         return check.every_variant

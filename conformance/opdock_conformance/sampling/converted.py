@@ -5,12 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from opdock import SchemaError
-from opdock.extend.testing import Values
+from opdock.extend.testing import Values, numbers
+from opdock.testing import IDENTICAL
 from opdock_conformance.sampling.cases import Recipe
 from opdock_conformance.sampling.generated import GeneratedSampler
 
 _LONG_AXIS = 131
 """Long enough for many pairs of values, and for a vector loop with a tail."""
+_MOVED_AXIS = 17
+"""Enough for an op that only moves its values. A compiler may write code for each of its rows."""
+_LONGEST = 2053
+"""In the quick profile, since converting some ops takes time in the square of a length."""
 
 
 class ConvertedSampler(GeneratedSampler):
@@ -39,7 +44,9 @@ class ConvertedSampler(GeneratedSampler):
         if key not in self.subject.memo:
             first = self._recipes("long axis", 1, with_axes=True, rank=3)[0]
             others = self._recipes("values", max(self._count(8, 2, 1) - 1, self._example_count))
-            self.subject.memo[key] = [next(self._with_size(first, 0, _LONG_AXIS), first), *others]
+            only_moves = self.subject.spec.compare == IDENTICAL and not self.subject.gets_every_case
+            length = _MOVED_AXIS if only_moves else _LONG_AXIS
+            self.subject.memo[key] = [next(self._with_size(first, 0, length), first), *others]
         return list(self.subject.memo[key])
 
     def vector_sizes(self) -> Iterator[Recipe]:
@@ -52,6 +59,10 @@ class ConvertedSampler(GeneratedSampler):
 
     def gradients(self) -> list[Recipe]:
         return self.values()[: self._count(3, 1, 1)]
+
+    def _long_length(self) -> int:
+        may_stall = numbers.is_low_precision(self.subject.dtype) and self._may_sum()
+        return super()._long_length() if may_stall or self.subject.is_full else _LONGEST
 
     def _with_values(self, purpose: str, kinds: list[Values], count: int) -> Iterator[Recipe]:
         for kind in dict.fromkeys(kinds):

@@ -102,9 +102,9 @@ class GeneratedSampler(sampler.Sampler):
                 yield stretched
 
     def long(self) -> Iterator[Recipe]:
-        length, flavor, count = sampler.LONG, "ordinary", self._count(4, 2, 1)
+        length, flavor, count = self._long_length(), "ordinary", self._count(4, 2, 1)
         if numbers.is_low_precision(self.subject.dtype):
-            length, flavor = sampler.LONG_IN_LOW_PRECISION, "positive"
+            flavor = "positive"
             if self._may_sum():  # It takes more cases to make the summed axis the long one.
                 count = self._count(8, 8, 1)
         for turn, recipe in enumerate(self._recipes("long", count, with_axes=True, rank=2)):
@@ -136,6 +136,10 @@ class GeneratedSampler(sampler.Sampler):
         """Each of a spec's examples must come up, however many there are."""
         samples = self.subject.spec.samples
         return len(samples) if isinstance(samples, Sequence) else 0
+
+    def _long_length(self) -> int:
+        is_low = numbers.is_low_precision(self.subject.dtype)
+        return sampler.LONG_IN_LOW_PRECISION if is_low else sampler.LONG
 
     def _may_sum(self) -> bool:
         """Whether a result may be a sum of many terms. An exact or elementwise op has none."""
