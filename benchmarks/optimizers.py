@@ -10,7 +10,7 @@ from harness import Row, compare, interleave, show
 
 import opdock
 from opdock_optimizers import ResourceApplyAdamWithAmsgrad, ResourceSparseApplyAdagrad
-from opdock_optimizers.fused import FUSE_FROM
+from opdock_optimizers.fused import fuse_from
 
 PARAMETERS = 4_000_000
 SMALL_TABLE, LARGE_TABLE, WIDTH, INDICES = 100_000, 10_000_000, 8, 1024
@@ -61,16 +61,16 @@ def default_rows() -> Iterator[Row]:
     """Each fused kernel at the smallest size at which eager calls get it."""
     for kernel in opdock.default_registry().kernels():
         if kernel.name == "fused" and kernel.op_name.startswith("ResourceApply"):
-            op = getattr(opdock.ops, kernel.op_name)
+            op, size = getattr(opdock.ops, kernel.op_name), fuse_from(kernel.op_name)
             inputs = {name: tf.constant(0.5) for name in op.schema.input_args}
-            inputs["grad"] = tf.ones(FUSE_FROM)
+            inputs["grad"] = tf.ones(size)
             for name, arg in op.schema.input_args.items():
                 if arg.resource:
-                    inputs[name] = tf.Variable(tf.fill([FUSE_FROM], 0.25 if name == "mg" else 1.0))
+                    inputs[name] = tf.Variable(tf.fill([size], 0.25 if name == "mg" else 1.0))
             seconds = interleave(
                 {name: partial(op().using(name).call, **inputs) for name in ("fused", "native")}
             )
-            work = f"{kernel.op_name}, {FUSE_FROM:,} parameters, eagerly, fused"
+            work = f"{kernel.op_name}, {size:,} parameters, eagerly, fused"
             yield compare(work, seconds["fused"], "TensorFlow's kernel", seconds["native"])
 
 

@@ -16,6 +16,8 @@ from opdock_optimizers.kernels import rule_of
 
 FUSE_FROM = 1 << 20
 """Elements from which one pass gains on TensorFlow's several, as variables outgrow the cache."""
+_MOMENTUM_FUSE_FROM = 1 << 22
+"""TensorFlow's momentum kernels make only two passes."""
 
 _ELEMENTS_PER_TASK = 1 << 17
 _PREFETCH_ELEMENTS = 256
@@ -45,6 +47,8 @@ _EXPRESSIONS = {
 _SOURCE = """
 @fused.jit
 def update_share(task, tasks, {parameters}):
+    # Once the compiler knows this, one test for the last vector serves every load and store.
+    fused.require({same_lengths}, "the variables differ from grad in size")
     vectors = -(-len(grad) // fused.LANES)
     start = task * vectors // tasks * fused.LANES
     stop = (task + 1) * vectors // tasks * fused.LANES
@@ -65,16 +69,21 @@ def kernels(ops: Iterable[type[Op]]) -> list[Kernel]:
             dtypes=("float32",),
             stock_ops=False,
             unavailable=functools.partial(fused.unavailable, variables=True),
-            accelerates=_is_large,
+            accelerates=functools.partial(_is_large, fuse_from(op.schema.name)),
         )
         for op in ops
         if op.schema.name.removeprefix("ResourceApply") in _RULES
     ]
 
 
-def _is_large(call: Invocation) -> bool:
+def fuse_from(op_name: str) -> int:
+    """The number of elements from which an eager call gets the fused kernel."""
+    return _MOMENTUM_FUSE_FROM if op_name.endswith("Momentum") else FUSE_FROM
+
+
+def _is_large(threshold: int, call: Invocation) -> bool:
     count = call.element_count("grad")
-    return isinstance(count, int) and count >= FUSE_FROM
+    return isinstance(count, int) and count >= threshold
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -98,10 +107,12 @@ def _compiled(op: type[Op]) -> Callable[..., Any]:
         loops += [f"if {condition or True}:", "    for at in range(start, stop, fused.LANES):"]
         loops += [f"        {line}" for line in _loop_body(schema, setting)]
 
+    variables = [name for name, arg in schema.input_args.items() if arg.resource]
     name = "apply_" + schema.name.removeprefix("ResourceApply").lower()
     source = _SOURCE.format(
         name=name,
         parameters=", ".join(annotations),
+        same_lengths=" and ".join(f"len({name}) == len(grad)" for name in variables),
         loops="\n    ".join(loops),
         elements_per_task=_ELEMENTS_PER_TASK,
     )

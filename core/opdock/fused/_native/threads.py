@@ -13,6 +13,7 @@ from numba import types
 from opdock.fused import _language
 from opdock.fused._language import jit, threads
 from opdock.fused._machine import THREAD_COUNT_SYMBOL
+from opdock.fused._native.cores import CORE_SET_WORDS, allow_cores, start_thread
 from opdock.fused._native.failures import as_c_function, call_c_function, fail_with
 from opdock.fused._native.memory import (
     ADDRESS,
@@ -32,10 +33,9 @@ MAX_THREADS = 256
 
 # A new thread gets an offer, which is on the heap since the thread may start after the call has
 # ended. Its first word is its own address, so that it serves as the arguments of `_help`.
-_OFFER_WORDS = 4
-_SELF, _CLAIM, _WORK, _POINTER = range(_OFFER_WORDS)
+_SELF, _CLAIM, _WORK, _POINTER, _CORES = range(5)
+_OFFER_WORDS = _CORES + CORE_SET_WORDS
 
-_pthread_create = c_function("pthread_create", C_INT, ADDRESS, ADDRESS, ADDRESS, ADDRESS)
 _pthread_detach = c_function("pthread_detach", C_INT, ADDRESS)
 _pthread_join = c_function("pthread_join", C_INT, ADDRESS, ADDRESS)
 
@@ -80,7 +80,7 @@ def _run_on_threads(work: int, pointer: int, count: int) -> int:
         write_word(offer, _SELF, offer)
         write_word(offer, _WORK, work)
         write_word(offer, _POINTER, pointer)
-        if _pthread_create(handles + 8 * started, 0, start, offer) != 0:
+        if not start_thread(handles + 8 * started, start, offer, offer + 8 * _CORES):
             free(offer)
             break
         write_word(offers, started, offer)
@@ -106,6 +106,7 @@ def _run_on_threads(work: int, pointer: int, count: int) -> int:
 def _help(offer: int) -> None:
     """Do the offered work, unless the caller has withdrawn it. Then this frees the offer."""
     if take_ticket(offer + 8 * _CLAIM) == 0:
+        allow_cores(offer + 8 * _CORES)
         fail_with(call_c_function(read_word(offer, _WORK), read_word(offer, _POINTER)))
     else:
         free(offer)

@@ -80,6 +80,13 @@ defects.add(
     backend=EVERY_BACKEND,
 )
 defects.add(
+    "MatrixSetDiagV3",
+    "Where k is unknown, the shape function refuses a band of several diagonals.",
+    sometimes=["modes.*"],
+    message="Shapes must be equal rank",
+    backend=EVERY_BACKEND,
+)
+defects.add(
     "RFFT IRFFT",
     "The gradient is wrong, or raises, for an input that the op crops.",
     sometimes=BACKWARD,

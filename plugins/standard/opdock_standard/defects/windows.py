@@ -138,7 +138,15 @@ defects.add(
     message="tolerance",
 )
 defects.add(
-    "AvgPool",
+    "Conv3D",
+    "The kernel sums in bfloat16, so a long sum stalls.",
+    dtypes=["bfloat16"],
+    sometimes=VALUES,
+    when=lambda _, inputs: inputs["filter"][..., 0].size > 64,
+    message="tolerance",
+)
+defects.add(
+    "AvgPool AvgPool3D",
     "The kernel sums in 16 bits, so the sum of a large window stalls.",
     dtypes=LOW_PRECISION,
     sometimes=[*VALUES, "gradients.*"],
