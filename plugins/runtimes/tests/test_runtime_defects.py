@@ -36,6 +36,10 @@ def on_tflite(op, array):
     return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
 
 
+def on_xla(op, *arrays):
+    return tf.function(op, jit_compile=True, autograph=False)(*arrays)
+
+
 def ints(*values):
     return [np.int32([value]) for value in values]
 
@@ -52,8 +56,20 @@ def floats(*values):
         (lambda x, y: raw.Mod(x=x, y=y), ints(10, -7), -4, 3),
         (lambda x, y: raw.TruncateDiv(x=x, y=y), floats(3, 2), 1.5, 1),
         (lambda x, y: x > y, ints(2**31 - 1, 2**31 - 2), False, True),
+        (lambda x, y: tf.bitwise.right_shift(x, y), [np.int8([-8]), np.int8([1])], 124, -4),
+        (lambda i, x: tf.scatter_nd(i, x, [1]), [np.int32([[0], [0]]), np.float32([1, 2])], 2, 3),
+        (lambda x, ids: tf.math.segment_mean(x, ids), [*floats(5), *ints(1)], [np.nan, 5], [0, 5]),
     ],
-    ids=["FloorDiv", "FloorMod", "Mod", "TruncateDiv", "Greater"],
+    ids=[
+        "FloorDiv",
+        "FloorMod",
+        "Mod",
+        "TruncateDiv",
+        "Greater",
+        "RightShift",
+        "ScatterNd",
+        "SegmentMean",
+    ],
 )
 def test_onnx_runtime(op, arrays, gives, right):
     np.testing.assert_array_equal(op(*map(tf.constant, arrays)), right)
@@ -74,6 +90,13 @@ def test_tflite_has_a_finite_logarithm_of_nan():
     assert on_tflite(lambda x: tf.math.log(x), *floats(np.nan)) == pytest.approx(88.8, abs=0.1)
 
 
+def test_tflite_has_no_reciprocal_root_of_zero():
+    assert np.isnan(on_tflite(lambda x: tf.math.rsqrt(x), *floats(0)))
+
+
 def test_xla_loses_a_nan_in_a_maximum():
-    maximum = tf.function(lambda x, y: tf.maximum(x, y), jit_compile=True, autograph=False)
-    assert maximum(*floats(0, np.nan)) == 0
+    assert on_xla(lambda x, y: tf.maximum(x, y), *floats(0, np.nan)) == 0
+
+
+def test_xla_takes_an_integer_exponent_of_64_for_0():
+    assert on_xla(lambda x, y: tf.pow(x, y), *ints(0, 64)) == 1

@@ -121,9 +121,9 @@ defects.add(
 )
 defects.add(
     "Softmax",
-    "In a row with +inf only that element is NaN, where without oneDNN the whole row is.",
+    "In a row with NaN or +inf only that element is NaN, where without oneDNN the whole row is.",
     sometimes=["values.special"],
-    when=lambda _, inputs: np.isposinf(inputs["logits"].astype(float)).any(),
+    when=lambda _, inputs: not (inputs["logits"].astype(float) < np.inf).all(),
     message="is 0, expected nan",
     environment={"onednn": "on"},
 )
