@@ -1,14 +1,17 @@
 """Judge the standard ops on five implementations, and write the manual's scoreboard."""
 
 import os
+import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import IO
 
 import click
 
 import opdock
+from opdock_conformance import Report, Result
 
 DOCS = Path(__file__).parent
 # By column: the kernel, and whether oneDNN is on. It is off for the runtimes, which do not use it.
@@ -21,6 +24,8 @@ COLUMNS = {
 }
 # The only checks that a runtime gets, so the CPU's columns are limited to them too.
 CHECKS = ("shapes", "values", "gradients")
+MAX_SCRIPT = 8000
+"""In characters. Longer scripts are mostly data, and would make the page twice as large."""
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -54,8 +59,7 @@ def main(
     for column in columns or COLUMNS:
         click.echo(f"Judging {column}")
         judge(column, filters, files[column])
-    present = [str(file) for file in files.values() if file.exists()]
-    raise SystemExit(run_opdock(["scoreboard", *present, f"--html={html}"]))
+    raise SystemExit(write_page([file for file in files.values() if file.exists()], html))
 
 
 def ops_of(families: tuple[str, ...]) -> list[str]:
@@ -78,6 +82,26 @@ def judge(column: str, filters: list[str], report: Path) -> None:
         )
     if code not in (0, 1):  # 1 says that a kernel is wrong, which is what the page is for.
         raise click.ClickException(f"{column} could not be judged; see {log.name}")
+
+
+def write_page(reports: list[Path], html: Path) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        copies = [Path(folder, file.name) for file in reports]
+        for file, copy in zip(reports, copies, strict=True):
+            report = Report.load(file)
+            results = [for_publishing(result) for result in report.results]
+            copy.write_text(report.model_copy(update={"results": results}).model_dump_json())
+        return run_opdock(["scoreboard", *map(str, copies), f"--html={html}"])
+
+
+def for_publishing(result: Result) -> Result:
+    """The result without a long script, and without the folders of the machine that ran it."""
+    message = re.sub(r'"/[^"]*/(?=\w+\.py")', '"', result.message)
+    detail = result.detail
+    if detail and len(detail.script) > MAX_SCRIPT:
+        detail = detail.model_copy(update={"script": ""})
+        message += "\nIts script is too long for this page, and is in the run's report."
+    return result.model_copy(update={"message": message, "detail": detail})
 
 
 def run_opdock(arguments: list[str], output: IO[str] | None = None, **variables: str) -> int:
