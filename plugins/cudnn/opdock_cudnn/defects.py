@@ -52,11 +52,11 @@ OF_V1_AND_V2 = [
     _read_in_source("cuDNN 9 needs sequence lengths, which this op does not pass", kind="error")
 ]
 
+# TensorFlow's gradients are written in Python, so their defects are the same on every backend.
 OF_CONVERSIONS = [
     Defect(
         "TensorFlow registers no gradient for this op",
         kind="gradient",
-        backends=["gpu"],
         checks=["gradients*"],
         strict=False,  # `opdock.install` supplies one.
     ),
@@ -105,13 +105,20 @@ EXPECTED_FAILURES = [
             "native",
             check,
             "TensorFlow has no gradient for a call with is_training=False.",
-            backend="gpu",
             message="is_training",
             attrs={"is_training": False},
             strict=False,  # Not every check draws such a call.
         )
         for op in ("CudnnRNN", "CudnnRNNV?")
         for check in ("gradients*", "modes.*", "placement.*")
+    ),
+    ExpectedFailure(
+        "CudnnRNN*Canonical*",
+        "native",
+        "shapes.inferred",
+        "The shape function infers no sizes, even from constant inputs.",
+        message=r"inferred shape \(None",
+        checks_version=2,
     ),
     ExpectedFailure(
         "CudnnRNNBackprop*",
