@@ -107,6 +107,21 @@ def test_empty_rows_are_refused_where_tensorflow_refuses_them(name, kernel, vali
     assert refuses(lambda: op.call(**inputs)) == refuses(stock(name, inputs))
 
 
+@pytest.mark.parametrize("width", [0, 2])
+@pytest.mark.parametrize("traced", [False, True])
+def test_complex_rows_of_any_width_are_updated(width, traced):
+    var, accum = (tf.Variable(tf.ones([3, width], tf.complex64)) for _ in range(2))
+    op = ops.ResourceSparseApplyMomentum().using("portable")
+
+    def step(grad):
+        op.call(var=var, accum=accum, lr=1.0, grad=grad, indices=[1], momentum=0.0)
+
+    if traced:
+        step = tf.function(step, input_signature=[tf.TensorSpec([1, None], tf.complex64)])
+    step(tf.ones([1, width], tf.complex64))
+    np.testing.assert_array_equal(var, np.outer([1, 0, 1], np.ones(width)))
+
+
 def test_a_traced_scalar_is_refused_before_any_write(kernel, valid_inputs, values_of):
     op = ops.ResourceSparseApplyFtrl().using(kernel)
     inputs = valid_inputs(op)

@@ -180,6 +180,9 @@ def _write(step: Step, rows: Tensor, values: Values) -> list[tf.Operation]:
 
 def _scatter(table: Tensor, rows: Tensor, updates: Tensor) -> tf.Operation:
     if updates.dtype.is_complex:  # A GPU has only this form for complex numbers.
+        if not updates.shape[1:].num_elements():  # It refuses rows of no elements.
+            count = tf.minimum(tf.size(rows), tf.size(updates))
+            rows, updates = rows[:count], updates[:count]
         indices = tf.expand_dims(rows, 1)
         return tf.raw_ops.ResourceScatterNdUpdate(ref=table, indices=indices, updates=updates)
     return tf.raw_ops.ResourceScatterUpdate(resource=table, indices=rows, updates=updates)
