@@ -155,3 +155,13 @@ def test_a_huge_number_of_layers_is_refused_before_it_is_traced():
         lambda p, h: ops.CudnnRNN().call(input=tf.ones([1, 1, 1]), input_h=h, input_c=h, params=p),
         tf.TensorSpec([10**6, 1, 1]),
     )
+
+
+@pytest.mark.parametrize(("x", "upstream"), [(np.nan, 1.0), (-5.0, np.nan)])
+def test_the_gradient_of_a_relu_network_keeps_a_nan(x, upstream):
+    x, state = tf.fill([1, 1, 1], x), tf.zeros([1, 1, 1])
+    network = ops.CudnnRNN().rnn_mode("rnn_relu").using("portable")
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        output = network.call(input=x, input_h=state, input_c=state, params=tf.ones([4])).output
+    assert np.isnan(tape.gradient(output, x, tf.fill([1, 1, 1], upstream)))

@@ -121,6 +121,25 @@ LOST_NAN = [
     )
 ]
 
+# Where two terms nearly cancel, the rounding of `_HALF_PRECISION` shows in a small case too.
+CANCELLATION = [
+    ExpectedFailure(
+        op,
+        "native",
+        check,
+        reason,
+        backend="cpu",
+        dtype="bfloat16",
+        message=message,
+        strict=False,
+    )
+    for op, message, reason in (
+        ("ResourceApply*Sign", r"var at .*tolerance", "A small m rounds to 0, and loses its sign."),
+        ("Resource*ApplyFtrl*", r"linear at .*tolerance", "The terms of linear are rounded."),
+    )
+    for check in ("values", "values.repeat")
+]
+
 
 def of_native(op: str, backends: Sequence[str]) -> list[Defect]:
     defects = [_HALF_PRECISION, *_BY_OP.get(op, ())]
