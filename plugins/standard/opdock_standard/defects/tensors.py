@@ -25,7 +25,7 @@ defects.add(
     "Tile",
     "The kernel is registered for this dtype, and refuses it.",
     dtypes=["uint16", "float8_*"],
-    sometimes=["shapes", "values*"],
+    sometimes=EVERY_CHECK,
     message="The input data type is not supported",
 )
 defects.add(
@@ -33,7 +33,7 @@ defects.add(
     "The kernel is registered for this dtype, and refuses it.",
     dtypes=["float8_*"],
     always=["values"],
-    sometimes=["shapes", "values.*"],
+    sometimes=EVERY_CHECK,
     message="Unsupported data type",
 )
 defects.add(
@@ -130,6 +130,14 @@ defects.add(
     sometimes=[*VALUES, "state.steps"],
     when=_repeats_often,
     message="tolerance",
+)
+defects.add(
+    "Gather GatherV2 GatherNd ResourceGather ResourceGatherNd",
+    "The gradients of a repeated index are summed in 16 bits, so a long sum stalls.",
+    dtypes=LOW_PRECISION,
+    sometimes=["gradients.sizes"],
+    when=lambda _, inputs: np.unique(inputs["indices"], return_counts=True)[1].max(initial=0) > 24,
+    message="the gradient of .*tolerance",
 )
 defects.add(
     "GatherNd ResourceGatherNd",
