@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import tensorflow as tf
+from packaging.version import Version
 
 import opdock
 from opdock.authoring.converters import for_converters
@@ -342,6 +343,9 @@ def test_past_the_limit_of_programs_new_shapes_are_not_compiled(monkeypatch):
     assert_right(with_gradients(scanned)(*inputs(33)), 33)
 
 
+@pytest.mark.skipif(
+    Version(tf.__version__).release < (2, 22), reason="tf.custom_gradient itself keeps the graph"
+)
 def test_a_dropped_trace_is_freed():
     function = tf.function(with_gradients(scanned), autograph=False)
     graph = weakref.ref(function.get_concrete_function(*inputs()).graph)
