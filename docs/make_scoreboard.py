@@ -90,7 +90,7 @@ def write_page(reports: list[Path], html: Path) -> int:
         for file, copy in zip(reports, copies, strict=True):
             report = Report.load(file)
             results = [for_publishing(result) for result in report.results]
-            copy.write_text(report.model_copy(update={"results": results}).model_dump_json())
+            copy.write_text(report.changed(results=results).model_dump_json())
         return run_opdock(["scoreboard", *map(str, copies), f"--html={html}"])
 
 
@@ -99,9 +99,9 @@ def for_publishing(result: Result) -> Result:
     message = re.sub(r'"/[^"]*/(?=\w+\.py")', '"', result.message)
     detail = result.detail
     if detail and len(detail.script) > MAX_SCRIPT:
-        detail = detail.model_copy(update={"script": ""})
+        detail = detail.changed(script="")
         message += "\nIts script is too long for this page, and is in the run's report."
-    return result.model_copy(update={"message": message, "detail": detail})
+    return result.changed(message=message, detail=detail)
 
 
 def run_opdock(arguments: list[str], output: IO[str] | None = None, **variables: str) -> int:

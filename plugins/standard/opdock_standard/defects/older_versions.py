@@ -6,6 +6,7 @@ import numpy as np
 
 from opdock_standard.defects import EVERY_BACKEND, GRADIENTS, VALUES, Defects
 from opdock_standard.defects.elementwise import where
+from opdock_standard.defects.tensors import ND_SCATTERS
 
 defects = Defects()
 add = functools.partial(defects.add, tensorflow="<2.22")
@@ -62,8 +63,7 @@ add(
     backend=EVERY_BACKEND,
 )
 add(
-    "ScatterNd TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin "
-    "TensorScatterUpdate",
+    ND_SCATTERS,
     "Updates with too few axes abort the process.",
     sometimes=["inputs.raw"],
     when=lambda _, inputs: inputs["updates"].ndim < inputs["indices"].ndim - 1,

@@ -80,7 +80,7 @@ defects.add(
 
 # Gathers and scatters.
 
-_ND_SCATTERS = (
+ND_SCATTERS = (
     "ScatterNd TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin "
     "TensorScatterUpdate"
 )
@@ -100,7 +100,7 @@ defects.add(
     message="Requested more than 0 entries, but params is empty|specified for empty output",
 )
 defects.add(
-    f"{_ND_SCATTERS} ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterNdUpdate",
+    f"{ND_SCATTERS} ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterNdUpdate",
     "Empty slices are refused.",
     sometimes=EVERY_CHECK,
     message="specified for empty output|Requested more than 0 entries, but params is empty",
@@ -115,7 +115,7 @@ defects.add(
     ),
 )
 defects.add(
-    f"{_ND_SCATTERS} GatherNd",
+    f"{ND_SCATTERS} GatherNd",
     "The gradient drops bad_indices_policy, and so raises for an index that the op ignores.",
     sometimes=BACKWARD,
     attrs={"bad_indices_policy": "IGNORE"},
