@@ -179,6 +179,15 @@ def test_a_worker_keeps_a_kernel_until_another_is_idle():
     assert [schedule.next_for(0) for _ in range(4)] == [*long[1:4], None]
 
 
+def test_kernels_that_may_share_compiled_code_do_not_start_together():
+    def task(op, kernel):
+        return Assignment(result("passed", op).changed(kernel=kernel))
+
+    tasks = [task("LstmV1", "fused"), task("LstmV2", "fused"), task("LstmV1", "portable")]
+    schedule = Schedule(tasks, workers=2)
+    assert [schedule.next_for(worker) for worker in (0, 1, 0)] == [tasks[0], tasks[2], tasks[1]]
+
+
 def test_a_device_plugin_is_never_started_before_a_fork(tmp_path, monkeypatch):
     monkeypatch.setattr(launcher, "Launcher", lambda start_method, environment: start_method)
     monkeypatch.setattr(launcher, "_idle", [])

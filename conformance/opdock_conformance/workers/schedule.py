@@ -16,7 +16,8 @@ class Schedule:
         for assignment in assignments:
             groups[assignment.task.op, assignment.task.kernel].append(assignment)
         # A long group at the end would keep one worker busy alone.
-        self._waiting = collections.deque(sorted(groups.values(), key=_cost, reverse=True))
+        longest_first = sorted(groups.values(), key=_cost, reverse=True)
+        self._waiting = collections.deque(_one_of_each_kind_first(longest_first))
         self._queues: list[list[Assignment]] = [[] for _ in range(workers)]
 
     def next_for(self, worker: int) -> Assignment | None:
@@ -37,6 +38,16 @@ class Schedule:
         cut = min(cuts, key=lambda i: abs(2 * i - len(tasks)))
         taken, queue[cut:] = queue[cut:], []
         return taken
+
+
+def _one_of_each_kind_first(groups: list[list[Assignment]]) -> list[list[Assignment]]:
+    """A plugin's kernels of one name may share compiled code, which only the first need compile."""
+    firsts, others, kinds = [], [], set()
+    for group in groups:
+        kind = group[0].task.plugin, group[0].task.kernel
+        (others if kind in kinds else firsts).append(group)
+        kinds.add(kind)
+    return firsts + others
 
 
 def _cost(assignments: Sequence[Assignment]) -> int:
