@@ -7,8 +7,10 @@ from typing import Any, get_args
 import click
 
 from opdock.extend import check_writable, write_whole
+from opdock_conformance.expectations import Finding
 from opdock_conformance.options import CHECKS_VERSION, Options, Profile, StartMethod
 from opdock_conformance.results import Report
+from opdock_conformance.runner import Run
 from opdock_conformance.settings import MAX_JOBS, Settings
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -76,8 +78,7 @@ def conform(**keywords: Any) -> None:
     settings = Settings(**keywords)
     try:
         with settings.start() as run:
-            findings = list(terminal.track(run.findings(run.plan.tasks), len(run.plan.tasks)))
-            report = run.report(findings, settings.update_expected)
+            report = run.report(_findings_of(run), settings.update_expected)
     except KeyboardInterrupt:  # click would exit with 1, which says that a kernel failed.
         raise SystemExit(128 + signal.SIGINT) from None
 
@@ -89,6 +90,23 @@ def conform(**keywords: Any) -> None:
         for message in unwritten:
             click.echo(f"opdock: {message}", err=True)
     raise SystemExit(_exit_code(report, settings, all_written=not unwritten))
+
+
+def _findings_of(run: Run) -> list[Finding]:
+    """After Ctrl-C it shows those that it has, since a run can take hours."""
+    from opdock_conformance.reports import terminal
+
+    findings, total = [], len(run.plan.tasks)
+    try:
+        for finding in terminal.track(run.findings(run.plan.tasks), total):
+            findings.append(finding)
+    except KeyboardInterrupt:
+        if any(finding.result.status != "skipped" for finding in findings):
+            report = run.report(findings)
+            problem = f"interrupted after {len(findings)} of {total} checks, so no file is written"
+            terminal.show(report.changed(problems=[*report.problems, problem]), on_stderr=True)
+        raise
+    return findings
 
 
 def _exit_code(report: Report, settings: Settings, all_written: bool) -> int:

@@ -429,6 +429,20 @@ def test_ctrl_c_leaves_no_process_behind(environment):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
+def test_ctrl_c_shows_the_results_so_far_and_keeps_the_old_report(command, monkeypatch, tmp_path):
+    findings = Run.findings
+
+    def interrupted(run, tasks):
+        yield next(findings(run, tasks))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Run, "findings", interrupted)
+    (report := tmp_path / "report.json").write_text("old")
+    done = command("--kernel", "right", "--device", "cpu", "--json", str(report))
+    assert (done.code, done.stdout, report.read_text()) == (130, "", "old")
+    assert "1 passed, 0 failed" in done.stderr and "interrupted after 1 of" in done.stderr
+
+
 def test_a_broken_plugin_fails_a_run_that_is_otherwise_green(install_plugin, command, monkeypatch):
     source = "import opdock\n@opdock.hookimpl\ndef opdock_kernel(): ..."
     monkeypatch.syspath_prepend(install_plugin("typo", source)["PYTHONPATH"])
