@@ -20,6 +20,8 @@ from opdock_conformance.compare import Observation, failure_of
 from opdock_conformance.oracle import NUDGES, Oracle
 
 STEP = 1e-6
+COARSE_STEP = 1e-4
+"""For a second opinion: beside a large result, such as a long sum, `STEP` drowns in rounding."""
 FEW_ELEMENTS = 24
 """Up to this many, all elements are compared once a direction disagrees."""
 SEARCHES = 3
@@ -53,7 +55,7 @@ class GradientCheck:
             true = float(terms.sum())
             size_of_terms = TERMS_SHARE * float(np.abs(terms).sum())
             allowed = self._allowed(max(abs(true), self._typical, size_of_terms))
-            if abs(got - true) <= allowed:
+            if abs(got - true) <= allowed or abs(got - self._coarse_slope(index)) <= allowed:
                 continue
             lowest, highest = self._slopes_nearby(index)
             if lowest - allowed <= got <= highest + allowed:
@@ -124,10 +126,15 @@ class GradientCheck:
         """The loss's derivative along a direction, by central differences."""
         return float(self._slope_terms(direction, at).sum())
 
-    def _slope_terms(self, direction: Array, at: Mapping[str, Array] | None = None) -> Array:
+    def _slope_terms(
+        self, direction: Array, at: Mapping[str, Array] | None = None, step: float = STEP
+    ) -> Array:
         """What each output element adds to `_slope`."""
-        above, below = (self._moved(step * direction, at or {}) for step in (STEP, -STEP))
-        return self._loss_changes(above, below) / (2 * STEP)
+        above, below = (self._moved(sign * step * direction, at or {}) for sign in (1, -1))
+        return self._loss_changes(above, below) / (2 * step)
+
+    def _coarse_slope(self, index: int) -> float:
+        return float(self._slope_terms(self._unit(index), step=COARSE_STEP).sum())
 
     def _slopes_nearby(self, index: int) -> tuple[float, float]:
         """The range of the element's slopes on both sides of a kink, and within rounding of one.

@@ -198,6 +198,13 @@ def test_a_wrong_bfloat16_gradient_fails(backward, seed):
     assert not failing(spec, lambda x: tf.sin(x), "bfloat16", **options)
 
 
+@pytest.mark.parametrize(("slope", "is_right"), [(1.0, True), (1.0001, False)])
+def test_a_large_result_does_not_drown_the_finite_differences(slope, is_right):
+    spec = OpSpec(declared(), reference=lambda x: x + 5e4)
+    kernel = with_gradient(lambda x: x + 5e4, lambda x, g: slope * g)
+    assert (not failing(spec, kernel, "float64", checks=["gradients.y"])) == is_right
+
+
 def test_a_complex_gradient_must_be_conjugated():
     spec, options = OpSpec(declared(), reference=np.square), {"checks": ["gradients.y"]}
     assert not failing(spec, lambda x: x * x, "complex64", **options)

@@ -1,5 +1,8 @@
 """The generators, domains and comparisons of `opdock.testing`."""
 
+import contextlib
+import math
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -81,6 +84,13 @@ def test_recorded_choices_replay_and_no_choices_give_the_smallest_sample():
 def test_a_sample_that_is_too_large_is_refused():
     with pytest.raises(SchemaError, match="more than 2097152 elements"):
         draw_of(0).array("params", [2**11, 2**11])
+
+
+def test_small_inputs_never_broadcast_to_a_huge_result():
+    for seed in range(200):
+        with contextlib.suppress(SchemaError):
+            shapes = draw_of(seed, other_sizes=2000).broadcast_shapes(2)
+            assert math.prod(np.broadcast_shapes(*shapes)) <= 2**21
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ Samples: TypeAlias = Callable[["Draw"], Sample]
 
 MAX_RANK = 6
 MAX_ELEMENTS = 2**21
-"""In one input. A sample that asks for more is drawn again."""
+"""In one input, or in the result of a broadcast. A sample that asks for more is drawn again."""
 
 
 @dataclass(frozen=True)
@@ -155,6 +155,7 @@ class Draw:
             if self.boolean(0.45):
                 shape[:] = [1 if self.boolean(0.3) else size for size in shape]
                 del shape[: self.integer(0, len(shape))]
+        self._checked(np.broadcast_shapes(*shapes))  # Small inputs can have a huge result.
         return shapes
 
     def axis(self, rank: int, negative: bool = True) -> int:

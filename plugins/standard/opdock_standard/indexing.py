@@ -100,6 +100,7 @@ def draw_coordinates(
         return np.zeros((*outer, 0), dtype)
     if max(bounds) > np.iinfo(dtype).max:
         draw.reject(f"{name} cannot index an axis of length {max(bounds)}")
+    limit_size(draw, bounds)
     flat = draw.indices(name, outer, math.prod(bounds), unique)
     coordinates = np.unravel_index(flat.ravel(), [max(bound, 1) for bound in bounds])
     return np.stack(coordinates, axis=-1).reshape(*outer, len(bounds)).astype(dtype)

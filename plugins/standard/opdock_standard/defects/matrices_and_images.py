@@ -80,8 +80,9 @@ defects.add(
     backend=EVERY_BACKEND,
 )
 defects.add(
-    "MatrixSetDiagV3",
-    "Where k is unknown, the shape function refuses a band of several diagonals.",
+    "MatrixSetDiagV3 MatrixDiagPartV3",
+    "Where k is unknown, MatrixSetDiagV3's shape function refuses a band of several diagonals. "
+    "MatrixDiagPartV3's gradient calls that op.",
     sometimes=["modes.*"],
     message="Shapes must be equal rank",
     backend=EVERY_BACKEND,

@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from opdock_standard.defects import EVERY_BACKEND, EVERY_CHECK, LOW_PRECISION, VALUES, Defects
+from opdock_standard.defects import (
+    BACKWARD,
+    EVERY_BACKEND,
+    EVERY_CHECK,
+    LOW_PRECISION,
+    VALUES,
+    Defects,
+)
 
 defects = Defects()
 
@@ -20,6 +27,12 @@ def is_long(attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> bool:
 def has_zeros_of_both_signs(attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> bool:
     x = inputs["x"].astype(np.float64)
     return len(set(np.signbit(x[x == 0]))) == 2
+
+
+def has_more_rows_than_its_dtype_counts(
+    attrs: Mapping[str, Any], inputs: Mapping[str, Any]
+) -> bool:
+    return bool(np.bincount(inputs["segment_ids"]).max() > np.iinfo(attrs["T"]).max)
 
 
 IN_16_BITS = "It accumulates in 16 bits, so a long sum loses digits and then stops growing."
@@ -51,6 +64,26 @@ defects.add(
     backend=EVERY_BACKEND,
 )
 defects.add(
+    "Sum Mean Prod Max Min EuclideanNorm",
+    "Its gradient raises if it reduces every other one of six axes: too many to broadcast.",
+    sometimes=BACKWARD,
+    message="Broadcast between .* is not supported yet",
+)
+defects.add(
+    "Mean",
+    "The mean of no complex numbers is 0, where that of no real numbers is NaN.",
+    dtypes=["complex*"],
+    sometimes=["shapes.empty"],
+    message=r"is 0\+0j, expected nan",
+)
+defects.add(
+    "SegmentMean",
+    "It casts a segment's length to the dtype. If that gives 0, the process dies.",
+    dtypes=["*int8", "*int16"],
+    sometimes=VALUES,
+    when=has_more_rows_than_its_dtype_counts,
+)
+defects.add(
     "CumulativeLogsumexp",
     "It rounds the logarithm after each term, so a long scan drops its small terms.",
     dtypes=["float32", *LOW_PRECISION],
@@ -69,6 +102,13 @@ defects.add(
     "It reads an int16 axis as an int32, half of which is foreign memory.",
     sometimes=EVERY_CHECK,
     attrs={"Tidx": "int16"},
+)
+defects.add(
+    "UnsortedSegmentSum",
+    "It truncates num_segments to the dtype of the ids, which gives too few rows or an error.",
+    sometimes=EVERY_CHECK,
+    attrs={"Tindices": "int16"},
+    when=lambda _, inputs: inputs["num_segments"] > 32767,
 )
 defects.add(
     "UnsortedSegmentMax UnsortedSegmentMin",

@@ -182,6 +182,18 @@ defects.add(
     ),
 )
 defects.add(
+    "ResourceScatterUpdate",
+    "It copies updates that are too long past the variable's rows. A later call then crashes.",
+    sometimes=["inputs.raw"],
+    message="the process died",
+)
+defects.add(
+    "ResourceScatterNdAdd ResourceScatterNdSub ResourceScatterNdUpdate",
+    "It takes a vector of indices for a column, which its shape function refuses.",
+    sometimes=["inputs.raw"],
+    message=r"accepted indices of shape \(\d+,\)",
+)
+defects.add(
     "RngReadAndSkip",
     "It copies a state of more than three elements past its output. A later call then crashes.",
     sometimes=["inputs.raw"],

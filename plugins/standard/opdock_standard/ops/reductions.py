@@ -81,7 +81,9 @@ def prod(input: Array, reduction_indices: Array, *, keep_dims: bool, T: str) -> 
     unspecified="The norm of integers whose squares add up to more than their dtype holds.",
 )
 def euclidean_norm(input: Array, reduction_indices: Array, *, keep_dims: bool, T: str) -> Array:
-    squares = sum_(np.abs(input * 1.0) ** 2, reduction_indices, keep_dims=keep_dims)
+    # Squaring numpy's absolute value of a complex number would be off by more than a kernel may be.
+    squares = (input.real * 1.0) ** 2 + (input.imag * 1.0) ** 2
+    squares = sum_(squares, reduction_indices, keep_dims=keep_dims)
     if not numbers.is_integer(T):
         return np.asarray(np.sqrt(squares).astype(input.dtype))
     return masked(np.floor(np.sqrt(squares)), squares > min(limits_of(T)[1], 2**52))
