@@ -202,7 +202,8 @@ def test_a_wrong_bfloat16_gradient_fails(backward, seed):
 def test_a_large_result_does_not_drown_the_finite_differences(slope, is_right):
     spec = OpSpec(declared(), reference=lambda x: x + 5e4)
     kernel = with_gradient(lambda x: x + 5e4, lambda x, g: slope * g)
-    assert (not failing(spec, kernel, "float64", checks=["gradients.y"])) == is_right
+    result = judged(spec, kernel, "float64", checks=["gradients.y"])["gradients.y"].result
+    assert (result.status, result.slack_elements) == ("passed" if is_right else "failed", 0)
 
 
 def test_a_complex_gradient_must_be_conjugated():

@@ -139,6 +139,13 @@ defects.add(
     backend=EVERY_BACKEND,
 )
 defects.add(
+    "TopKV2",
+    "It refuses more rows than an index can count, though indices count columns.",
+    sometimes=EVERY_CHECK,
+    attrs={"index_type": "int16"},
+    message="First dimension of flattened input must be <= 32767",
+)
+defects.add(
     "Unique UniqueWithCounts",
     "In 16 bits it may take 0 and -0 for two values.",
     dtypes=LOW_PRECISION,
