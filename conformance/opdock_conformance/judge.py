@@ -1,6 +1,7 @@
 """Runs one task: draws its cases, runs them, and shrinks the first that fails."""
 
 import collections
+import contextlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -281,7 +282,9 @@ def _element(case: Case, error: BaseException) -> Case | None:
         and error.worst
         and error.shape is not None
     ):
-        return case.element(error.shape, tuple(error.worst.index))
+        # The check may have drawn a further case, and a gradient has the shape of only one input.
+        with contextlib.suppress(ValueError):
+            return (error.case or case).element(error.shape, tuple(error.worst.index))
     return None
 
 

@@ -322,6 +322,25 @@ def test_a_narrow_expected_failure_hides_no_other_element():
     assert evidence.covered_by is None and "expected inf" in evidence.result.message
 
 
+def test_a_failure_in_a_checks_second_case_is_cut_from_that_case():
+    def samples(draw):
+        draw.elementwise()
+        return {"x": draw.array("x", [draw.size(1, 7), draw.size()])}
+
+    sizes = []
+
+    def wrong_at_later_sizes(x):
+        if tf.executing_eagerly():
+            sizes.append(int(tf.size(x)))
+            return -x
+        return tf.where(tf.size(x) == sizes[0], -x, 7.0)
+
+    spec = OpSpec("Neg", reference=np.negative, samples=samples, compare=EXACT)
+    assert "is 7, expected" in failing(spec, wrong_at_later_sizes, checks=["modes.function"]).get(
+        "modes.function"
+    )
+
+
 def test_a_reference_that_raises_is_never_expected():
     spec = OpSpec("Abs", reference=lambda x: {}["oops"], samples=unary())
     anything = ExpectedFailure("*", "*", "*", "Known.")

@@ -37,8 +37,15 @@ defects.add(
     "Svd",
     "The gradient uses the imaginary part of the gradient of s, although s is real.",
     dtypes=["complex*"],
-    sometimes=["gradients.s"],
-    message="part of the gradient of input",
+    sometimes=["gradients.s", "gradients.sizes", "gradients.empty"],
+    message="part of the gradient of input from s",
+    backend=EVERY_BACKEND,
+)
+defects.add(
+    "Svd",
+    "The gradient of u and v needs the matrices' sizes when the graph is built.",
+    sometimes=["modes.*"],
+    message="unknown inner matrix shape",
     backend=EVERY_BACKEND,
 )
 defects.add(
@@ -113,13 +120,15 @@ defects.add(
     message="the gradient of labels from (loss, )?backprop",
     backend=EVERY_BACKEND,
 )
-defects.add(
-    "Softmax",
-    "A probability just above the smallest normal number is flushed to 0.",
-    sometimes=VALUES,
-    message=r"is 0, expected [\d.]+e-38",
-    environment={"onednn": "on"},
-)
+for dtype, onednn in [("*", "on"), ("bfloat16", "off")]:
+    defects.add(
+        "Softmax",
+        "A probability just above the smallest normal number is flushed to 0.",
+        dtypes=[dtype],
+        sometimes=VALUES,
+        message=r"is 0, expected [\d.]+e-38",
+        environment={"onednn": onednn},
+    )
 defects.add(
     "Softmax",
     "In a row with NaN or +inf only that element is NaN, where without oneDNN the whole row is.",

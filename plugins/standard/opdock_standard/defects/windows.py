@@ -227,6 +227,13 @@ defects.add(
 # Mistaken inputs.
 
 defects.add(
+    "Conv2D Conv3D",
+    "If the input or the output is empty, the filter's channels are not compared with the input's.",
+    sometimes=["inputs.raw"],
+    when=has_empty_output,
+    message="the kernel accepted",
+)
+defects.add(
     "AvgPoolGrad",
     "A gradient of another shape than the pooling's output is not refused, and corrupts memory.",
     sometimes=["inputs.raw"],
