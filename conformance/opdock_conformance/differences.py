@@ -46,6 +46,7 @@ class GradientCheck:
         # From here on a complex element counts as two real ones.
         self._got = numbers.widen(got).reshape(-1).view(np.float64)
         self._typical = numbers.root_mean_square(self._got)
+        self._largest = numbers.float_format(numbers.name_of(got.dtype)).largest
 
     def run(self, name: str) -> int:
         """Raise `Failure` for a wrong element, or give the number that passed only at a kink."""
@@ -57,8 +58,10 @@ class GradientCheck:
             allowed = self._allowed(max(abs(true), self._typical, size_of_terms))
             if abs(got - true) <= allowed or abs(got - self._coarse_slope(index)) <= allowed:
                 continue
+            if np.isinf(got) and np.sign(got) * true + allowed > self._largest:
+                continue  # The true gradient overflows the dtype.
             lowest, highest = self._slopes_nearby(index)
-            if lowest - allowed <= got <= highest + allowed:
+            if lowest - allowed <= got <= highest + allowed or self._is_unspecified_nearby(index):
                 at_kinks += 1
                 continue
             raise failure_of(self._mismatch(name, index, true, allowed))
@@ -147,6 +150,14 @@ class GradientCheck:
         slopes = [float(np.minimum(left, right).sum()), float(np.maximum(left, right).sum())]
         slopes += [self._slope(unit, self._oracle.nudged(trial)) for trial in range(NUDGES)]
         return min(slopes), max(slopes)
+
+    def _is_unspecified_nearby(self, index: int) -> bool:
+        """Whether a step makes the reference mask a result, so that it tells no slope."""
+        return any(
+            (np.ma.getmaskarray(moved[label]) & (upstream != 0)).any()
+            for moved in (self._moved(step * self._unit(index), {}) for step in (STEP, -STEP))
+            for label, upstream in self._upstream.items()
+        )
 
     @functools.cached_property
     def _centre(self) -> Observation:

@@ -206,6 +206,24 @@ def test_a_large_result_does_not_drown_the_finite_differences(slope, is_right):
     assert (result.status, result.slack_elements) == ("passed" if is_right else "failed", 0)
 
 
+@pytest.mark.parametrize(("factor", "is_right"), [(1e7, True), (-1e7, False)])
+def test_a_gradient_may_overflow_only_where_the_true_one_does(factor, is_right):
+    spec = OpSpec("Neg", reference=lambda x: 1e7 * x, samples=[{"x": [1e-3, 2e-3]}])
+    kernel = with_gradient(
+        tf.identity, lambda x, g: tf.cast(factor * tf.cast(g, "float32"), x.dtype)
+    )
+    assert (not failing(spec, kernel, "float16", checks=["gradients.y"])) == is_right
+
+
+def test_no_slope_is_demanded_beside_unspecified_results():
+    def reference(x):
+        return np.ma.masked_array(-x, (x != 0) & (abs(x) < 1e-3))
+
+    spec = OpSpec("Neg", reference=reference, samples=[{"x": [0.0, 1.5]}])
+    assert not failing(spec, lambda x: -x, checks=["gradients.y"])
+    assert failing(spec, with_gradient(tf.negative, lambda x, g: g), checks=["gradients.y"])
+
+
 def test_a_complex_gradient_must_be_conjugated():
     spec, options = OpSpec(declared(), reference=np.square), {"checks": ["gradients.y"]}
     assert not failing(spec, lambda x: x * x, "complex64", **options)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
@@ -160,4 +161,6 @@ def _large_recipes(subject: Subject) -> Iterator[Recipe]:
     count = None if subject.is_full else subject.scaled(QUICK_LARGE_CASES)
     yield from itertools.islice(subject.sampler.vector_sizes(), count)
     if subject.is_full or subject.is_generated:
-        yield from itertools.islice(subject.sampler.long(), None if subject.is_full else 1)
+        for recipe in itertools.islice(subject.sampler.long(), None if subject.is_full else 1):
+            # Only the ordinary values of a generator avoid poles, where there is no slope.
+            yield replace(recipe, flavor="ordinary") if subject.is_generated else recipe

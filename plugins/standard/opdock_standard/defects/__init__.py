@@ -14,6 +14,8 @@ BACKWARD = (*GRADIENTS, "state.overlap")
 """As `GRADIENTS`, for a backward pass that raises or is not repeatable."""
 EVERY_CHECK = ("*",)
 LOW_PRECISION = ("float16", "bfloat16")
+SHORT_SUM = 24
+"""Up to this many terms, even a sum in 16 bits must be right."""
 EVERY_BACKEND = "*"
 """For a defect of a shape function or of a gradient function, which no vendor's kernel can fix."""
 

@@ -148,7 +148,7 @@ defects.add(
 defects.add(
     "LRN",
     "Past 384 channels the kernel keeps a running sum, whose rounding errors never leave it.",
-    sometimes=VALUES,
+    sometimes=[*VALUES, "gradients.sizes"],
     when=lambda _, inputs: inputs["input"].shape[-1] > 384,
     message="tolerance",
 )
@@ -160,6 +160,21 @@ defects.add(
     sometimes=VALUES,
     when=lambda attrs, inputs: min(2 * attrs["depth_radius"], inputs["input_image"].shape[-1]) > 8,
     message="tolerance",
+)
+defects.add(
+    "LRNGrad",
+    "It multiplies by alpha first, so with a small alpha its terms underflow.",
+    dtypes=["float16"],
+    sometimes=VALUES,
+    when=lambda attrs, _: attrs["alpha"] < 1e-3,
+    message=r"error \S+e-0[5-8],",
+)
+defects.add(
+    "AdjustContrastv2",
+    "Its gradient takes the mean one term at a time, so that of a large image drifts.",
+    sometimes=["gradients.sizes"],
+    when=lambda _, inputs: inputs["images"].size > 10**5,
+    message="the gradient of contrast_factor",
 )
 defects.add(
     "FusedBatchNorm FusedBatchNormV3",

@@ -10,6 +10,7 @@ from opdock_standard.defects import (
     EVERY_BACKEND,
     EVERY_CHECK,
     LOW_PRECISION,
+    SHORT_SUM,
     VALUES,
     Defects,
 )
@@ -21,7 +22,7 @@ NUMBER = r"is \S+, expected \S+: error"
 
 def is_long(attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> bool:
     """Whether the op may add up more numbers than 16 bits can without losing digits."""
-    return bool(max(array.size for array in inputs.values()) > 24)
+    return bool(max(array.size for array in inputs.values()) > SHORT_SUM)
 
 
 def has_zeros_of_both_signs(attrs: Mapping[str, Any], inputs: Mapping[str, Any]) -> bool:
@@ -51,7 +52,7 @@ defects.add(
     "EuclideanNorm",
     "It squares and adds in float16, which overflows and underflows long before the norm does.",
     dtypes=["float16"],
-    sometimes=VALUES,
+    sometimes=[*VALUES, "gradients.sizes"],
     message=NUMBER,
     when=lambda attrs, inputs: is_long(attrs, inputs) or abs(inputs["input"]).min() < 0.01,
 )
@@ -89,7 +90,9 @@ defects.add(
     dtypes=["float32", *LOW_PRECISION],
     sometimes=VALUES,
     message=r"is [\d.]+, expected [\d.]+: error",
-    when=lambda attrs, inputs: max(inputs["x"].shape) > (10**4 if attrs["T"] == "float32" else 24),
+    when=lambda attrs, inputs: (
+        max(inputs["x"].shape) > (10**4 if attrs["T"] == "float32" else SHORT_SUM)
+    ),
 )
 defects.add(
     "CumulativeLogsumexp",

@@ -11,6 +11,7 @@ from opdock_standard.defects import (
     EVERY_BACKEND,
     EVERY_CHECK,
     LOW_PRECISION,
+    SHORT_SUM,
     VALUES,
     Defects,
 )
@@ -90,7 +91,7 @@ def _repeats_often(_: Values, inputs: Values) -> bool:
     """Whether an index comes more often than a sum in 16 bits can take."""
     indices = inputs["indices"]
     rows = indices.reshape(-1, 1 if "resource" in inputs else indices.shape[-1])
-    return bool(np.unique(rows, axis=0, return_counts=True)[1].max(initial=0) > 24)
+    return bool(np.unique(rows, axis=0, return_counts=True)[1].max(initial=0) > SHORT_SUM)
 
 
 defects.add(
@@ -130,14 +131,6 @@ defects.add(
     sometimes=[*VALUES, "state.steps"],
     when=_repeats_often,
     message="tolerance",
-)
-defects.add(
-    "Gather GatherV2 GatherNd ResourceGather ResourceGatherNd",
-    "The gradients of a repeated index are summed in 16 bits, so a long sum stalls.",
-    dtypes=LOW_PRECISION,
-    sometimes=["gradients.sizes"],
-    when=lambda _, inputs: np.unique(inputs["indices"], return_counts=True)[1].max(initial=0) > 24,
-    message="the gradient of .*tolerance",
 )
 defects.add(
     "GatherNd ResourceGatherNd",

@@ -11,6 +11,7 @@ from opdock_standard.defects import (
     EVERY_BACKEND,
     EVERY_CHECK,
     LOW_PRECISION,
+    SHORT_SUM,
     VALUES,
     Defects,
 )
@@ -68,7 +69,7 @@ def _is_longer_than_the_input(attrs: Values, inputs: Values) -> bool:
 
 
 def _has_long_window(attrs: Values, inputs: Values) -> bool:
-    return math.prod(reach for _, reach, _ in _axes(attrs, inputs)) > 24
+    return math.prod(reach for _, reach, _ in _axes(attrs, inputs)) > SHORT_SUM
 
 
 def _has_long_sums(_: Values, inputs: Values) -> bool:
@@ -76,7 +77,8 @@ def _has_long_sums(_: Values, inputs: Values) -> bool:
 
 
 def _has_near_ties(_: Values, inputs: Values) -> bool:
-    return bool((np.diff(np.unique(inputs["orig_input"].astype(float))) < 1e-5).any())
+    pooled = next(iter(inputs.values()))
+    return bool((np.diff(np.unique(pooled.astype(float))) < 1e-5).any())
 
 
 def _is_dilated(attrs: Values, _: Values) -> bool:
@@ -214,6 +216,13 @@ defects.add(
     sometimes=[*VALUES, "gradients.*"],
     when=_has_near_ties,
     message="tolerance",
+)
+defects.add(
+    "MaxPool3D",
+    "Every element within 1e-5 of its window's maximum gets the gradient.",
+    sometimes=["gradients.*"],
+    when=_has_near_ties,
+    message="the gradient of .*tolerance",
 )
 defects.add(
     "MaxPoolGrad",

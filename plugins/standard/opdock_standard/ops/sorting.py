@@ -26,6 +26,8 @@ def top_k_calls(draw: Draw) -> Sample:
     sample = {"input": _orderable(draw, "input", shape), "k": k, "sorted": not draw.boolean()}
     if draw.values == "ordinary" and numbers.is_inexact(draw.dtype):
         # Gradients are measured at these, which takes distinct values in the reference's order.
+        if shape[-1] * numbers.epsilon(draw.dtype) > 3:
+            draw.reject("the dtype has too few values for a row without ties")
         ranks = draw.rng.random(shape).argsort(axis=-1)
         sample |= {"input": (ranks - shape[-1] // 3) / 4, "sorted": True}
     return sample
