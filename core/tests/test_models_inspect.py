@@ -263,6 +263,7 @@ def test_a_failing_repair_is_blamed_on_its_plugin(tmp_path, fine):
 def test_the_command_exits_with_2_and_one_line(tmp_path, fine):
     fine.write_bytes(fine.read_bytes()[:-9])
     environment = {k: v for k, v in os.environ.items() if k != "TF_CPP_MIN_LOG_LEVEL"}
+    environment["TF_ENABLE_ONEDNN_OPTS"] = "0"  # No log level silences the notice that it is on.
     arguments = [sys.executable, "-m", "opdock", "inspect", fine]
     result = subprocess.run(arguments, capture_output=True, text=True, env=environment)
     assert (result.returncode, result.stdout) == (2, "")

@@ -6,6 +6,7 @@ They use each converter's usual entry point. If one fails, the runtime has chang
 import numpy as np
 import pytest
 import tensorflow as tf
+from numpy._core._multiarray_umath import __cpu_features__
 
 raw = tf.raw_ops
 
@@ -86,6 +87,7 @@ def test_tflite_loses_digits_of_a_small_expm1():
     assert error > 1e-4
 
 
+@pytest.mark.skipif(__cpu_features__.get("AVX512F"), reason="with AVX-512, TFLite is right")
 def test_tflite_has_a_finite_logarithm_of_nan():
     assert on_tflite(lambda x: tf.math.log(x), *floats(np.nan)) == pytest.approx(88.8, abs=0.1)
 

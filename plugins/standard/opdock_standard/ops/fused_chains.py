@@ -54,27 +54,34 @@ class Chain(NamedTuple):
 
 
 def judge_chains(trial: Trial, second: str) -> None:
-    """Run a chain for each activation in one `tf.function`, twice, and compare the results."""
+    """Judge a chain for each activation, in a graph of its own.
+
+    A graph that is refused ends the check, so the activations that few kernels fuse come last.
+    """
+    for activation in ACTIVATIONS:
+        _judge_chain(trial, _draw_chain(trial, second, activation))
+
+
+def _judge_chain(trial: Trial, chain: Chain) -> None:
+    """Run the chain twice in a `tf.function`, and compare the results."""
     import tensorflow as tf  # Deferred: listing ops must not load it.
 
-    chains = [_draw_chain(trial, second, activation) for activation in ACTIVATIONS]
-    first_inputs = [_draw_inputs(trial, chain) for chain in chains]
+    first_inputs = _draw_inputs(trial, chain)
 
     @tf.function(autograph=False)  # type: ignore[untyped-decorator]
-    def run(all_inputs: list[dict[str, Any]]) -> list[Any]:
-        return list(map(functools.partial(_build, trial), chains, all_inputs, first_inputs))
+    def run(inputs: dict[str, Any]) -> Any:
+        return _build(trial, chain, inputs, first_inputs)
 
     traced = run.get_concrete_function(tf.nest.map_structure(tf.constant, first_inputs))
     for call in ("first", "second"):
-        all_inputs = list(map(functools.partial(_next_inputs, trial), chains, first_inputs))
-        outputs = traced(tf.nest.map_structure(tf.constant, all_inputs))
-        for chain, inputs, output in zip(chains, all_inputs, outputs, strict=True):
-            name = f"{trial.kernel.op_name}, {second} and {chain.activation} in the {call} call"
-            described = f"with {chain.attrs} and the shapes {chain.shapes}"
-            try:
-                assert_close("output", output.numpy(), *_expected(chain, inputs, trial.dtype))
-            except AssertionError as error:
-                raise AssertionError(f"{name}: {error}, {described}") from None
+        inputs = _next_inputs(trial, chain, first_inputs)
+        output = traced(tf.nest.map_structure(tf.constant, inputs))
+        name = f"{trial.kernel.op_name}, {chain.second} and {chain.activation} in the {call} call"
+        described = f"with {chain.attrs} and the shapes {chain.shapes}"
+        try:
+            assert_close("output", output.numpy(), *_expected(chain, inputs, trial.dtype))
+        except AssertionError as error:
+            raise AssertionError(f"{name}: {error}, {described}") from None
 
 
 def _draw_chain(trial: Trial, second: str, activation: str) -> Chain:
