@@ -54,12 +54,13 @@ class Chain(NamedTuple):
 
 
 def judge_chains(trial: Trial, second: str) -> None:
-    """Judge a chain for each activation, in a graph of its own.
+    """Judge each activation with fed and with constant weights, each in a graph of its own.
 
     A graph that is refused ends the check, so the activations that few kernels fuse come last.
     """
     for activation in ACTIVATIONS:
-        _judge_chain(trial, _draw_chain(trial, second, activation))
+        for has_constant_weights in (False, True):
+            _judge_chain(trial, _draw_chain(trial, second, activation, has_constant_weights))
 
 
 def _judge_chain(trial: Trial, chain: Chain) -> None:
@@ -84,7 +85,7 @@ def _judge_chain(trial: Trial, chain: Chain) -> None:
             raise AssertionError(f"{name}: {error}, {described}") from None
 
 
-def _draw_chain(trial: Trial, second: str, activation: str) -> Chain:
+def _draw_chain(trial: Trial, second: str, activation: str, has_constant_weights: bool) -> Chain:
     def pick(*options: Any) -> Any:
         return options[trial.rng.integers(len(options))]
 
@@ -101,7 +102,7 @@ def _draw_chain(trial: Trial, second: str, activation: str) -> Chain:
         shapes = {"input": [pick(1, 2), 5, 6, inner], "filter": [*window, inner, channels]}
     names = ["bias"] if second == "BiasAdd" else ["scale", "offset", "mean", "variance"]
     shapes |= {name: [channels] for name in names}
-    return Chain(attrs, shapes, second, activation, has_constant_weights=pick(False, True))
+    return Chain(attrs, shapes, second, activation, has_constant_weights)
 
 
 def _draw_inputs(trial: Trial, chain: Chain) -> dict[str, Array]:
