@@ -3,7 +3,7 @@
 import functools
 
 from opdock_standard.defects import BACKWARD, VALUES, Defects
-from opdock_standard.defects.windows import has_empty_output
+from opdock_standard.defects.windows import has_empty_output, strides_past_the_depth
 
 defects = Defects()
 add = functools.partial(defects.add, environment={"onednn": "on"})
@@ -20,6 +20,15 @@ add(
     sometimes=["modes.fused_batch_norm"],
     message="Fusion is not implemented",
 )
+for op, checks in (("Conv3DBackpropFilterV2", VALUES), ("Conv3D", BACKWARD)):
+    defects.add(
+        op,
+        "With AVX-512, the gradient of a strided filter as deep as its input reads past a sample.",
+        dtypes=["float32"],
+        sometimes=checks,
+        when=strides_past_the_depth,
+        environment={"onednn": "on", "instruction_sets": "*avx512f*"},
+    )
 
 # Mistaken inputs.
 

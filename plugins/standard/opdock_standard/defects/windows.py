@@ -54,6 +54,12 @@ def _has_no_window(attrs: Values, inputs: Values) -> bool:
     return attrs["padding"] == "VALID" and any(n < reach for n, reach, _ in _axes(attrs, inputs))
 
 
+def strides_past_the_depth(attrs: Values, inputs: Values) -> bool:
+    """Whether a window that is as deep as its input moves by more than one along that axis."""
+    depth, reach, stride = _axes(attrs, inputs)[0]
+    return reach >= depth and stride > 1 and attrs["padding"] == "SAME"
+
+
 def has_empty_output(attrs: Values, inputs: Values) -> bool:
     return 0 in _input_shape(inputs) or _has_no_window(attrs, inputs)
 
