@@ -42,7 +42,9 @@ class Schedule:
 
 def _one_of_each_kind_first(groups: list[list[Assignment]]) -> list[list[Assignment]]:
     """A plugin's kernels of one name may share compiled code, which only the first need compile."""
-    firsts, others, kinds = [], [], set()
+    firsts: list[list[Assignment]] = []
+    others: list[list[Assignment]] = []
+    kinds = set()
     for group in groups:
         kind = group[0].task.plugin, group[0].task.kernel
         (others if kind in kinds else firsts).append(group)
