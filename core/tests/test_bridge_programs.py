@@ -76,6 +76,7 @@ def test_an_absent_gpu_gets_one_notice(outcome):
     assert process.returncode == 0, process.stderr
 
 
+@pytest.mark.slow
 def test_exit_is_clean_while_work_is_queued(outcome):
     process, _ = outcome("exits.py", *OPDOCK_RUN, "--wait", "3600")
     assert process.returncode == 5, process.stderr

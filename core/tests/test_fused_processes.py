@@ -37,6 +37,7 @@ print(model.run([1.0, 2.0]).numpy().tolist())
 """
 
 
+@pytest.mark.slow
 def test_two_processes_fill_one_cache_and_a_third_loads_their_graph(tmp_path):
     program, cache = tmp_path / "program.py", tmp_path / "cache"
     program.write_text(PROGRAM)

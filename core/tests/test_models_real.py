@@ -31,6 +31,7 @@ def test_the_dl4j_graphs_lose_their_block_ops_and_keep_their_outputs(models, tmp
             np.testing.assert_allclose(value, recorded[name], atol=1e-6, err_msg=f"{source} {name}")
 
 
+@pytest.mark.slow
 def test_calamari_initialises_trains_saves_and_restores(models, tmp_path, stock):
     source, target = models / "calamari_tf1_meta/0.ckpt", tmp_path / "ported.meta"
     kinds = {blocker.kind for blocker in opdock.inspect(source).blockers}
@@ -79,6 +80,7 @@ def test_dtln_is_not_flagged_and_needs_no_change(models, tmp_path):
     assert not opdock.port(models / "dtln_savedmodel", tmp_path / "copy").changes
 
 
+@pytest.mark.slow
 def test_dtln_gives_the_same_outputs_after_all(models, ported_dtln, stock):
     blocks = np.random.default_rng(0).normal(scale=0.1, size=(3, 1, 512)).astype("float32")
     before, after = (

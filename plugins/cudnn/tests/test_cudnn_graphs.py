@@ -10,6 +10,7 @@ from opdock import ops
 BOTH = {"direction": "bidirectional"}
 
 
+@pytest.mark.slow
 def test_one_trace_serves_any_sizes_with_skipping_and_projection_decided_at_run_time(
     make_case, assert_all_close
 ):

@@ -100,6 +100,7 @@ def test_half_precision_is_rounded_once_however_long_the_sequence(dtype, spacing
     np.testing.assert_allclose(cs.numpy().astype("float64"), wanted, rtol=spacing / 2, atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
 @pytest.mark.parametrize(
     ("builder", "arrays"),

@@ -20,6 +20,7 @@ def seen():
     return json.loads(output)
 
 
+@pytest.mark.slow
 def test_a_shard_that_dies_in_a_step_is_named_and_steps_wait_for_a_load(seen):
     assert "Applied in full: shard 0 of table 'items'." in seen["failure"]
     assert "Perhaps applied in part: shard 1 of table 'items'." in seen["failure"]
@@ -28,6 +29,7 @@ def test_a_shard_that_dies_in_a_step_is_named_and_steps_wait_for_a_load(seen):
     assert seen["after_reload"] == -0.5
 
 
+@pytest.mark.slow
 def test_only_looked_up_rows_cross_the_wire(seen):
     assert seen["devices"] == [f"/job:worker/replica:0/task:{t}/device:CPU:0" for t in range(2)]
     assert seen["error"] < 1e-6
