@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from opdock import Array, Tolerance
 from opdock.extend.testing import numbers
-from opdock_conformance import _tf_private
+from opdock_conformance import _tf_private, junk
 from opdock_conformance.execution.feed import NoGradient, eager, feed_of, observed_with_gradients
 from opdock_conformance.oracle.arrays import Observation, arg_name, check_shape, gradient_label
 from opdock_conformance.oracle.failures import Failure, NotApplicable, raise_first
@@ -22,6 +22,8 @@ FLOOR = Tolerance(rtol=1e-6, atol=1e-7)
 """What central differences can tell in float64."""
 CEILING = Tolerance(rtol=5e-2, atol=8e-3)
 """Even in bfloat16, a gradient that is 10% off must fail."""
+QUICK_WRONG_INPUTS = 2
+"""In a case that has failed, how many inputs are searched for a wrong value, which is slow."""
 
 
 def differentiable_outputs(subject: Subject) -> list[str]:
@@ -85,7 +87,7 @@ def of_one_output(subject: Subject, case: Case, output: str) -> None:
     output runs alone in the first case, and in the full profile always.
     """
     is_first = subject.budget.is_thorough and case.request.seed == subject.requests.first_gradient
-    runs_alone = is_first or subject.is_full or len(differentiable_outputs(subject)) == 1
+    runs_alone = is_first or subject.budget.is_ample or len(differentiable_outputs(subject)) == 1
     if runs_alone or not case.is_as_drawn or error_of_all_outputs(subject, case):
         _compare(subject, case, [output])
 
@@ -126,6 +128,7 @@ def _compare(subject: Subject, case: Case, outputs: list[str]) -> None:
     check_gradients(oracle, upstream, got)
 
 
+@junk.paused()
 def check_gradients(
     oracle: Oracle, upstream: Observation, got: Observation, only_not_finite: bool = False
 ) -> None:
@@ -136,13 +139,25 @@ def _wrong_gradients(
     oracle: Oracle, upstream: Observation, got: Observation, only_not_finite: bool
 ) -> Iterator[Failure]:
     subject, source = oracle.subject, ", ".join(dict.fromkeys(map(arg_name, upstream)))
-    for label, array in oracle.inputs.items():
-        name = gradient_label(label)
-        if name in got and is_judged(subject, arg_name(label)):
-            check_shape(name, got, array)
-            tolerance = gradient_tolerance(subject, numbers.name_of(array.dtype))
-            true = TrueGradient(oracle, label, upstream, got[name], tolerance)
-            yield from true.failures(f"{name} from {source}", only_not_finite)
+    labels = [
+        label
+        for label in oracle.inputs
+        if gradient_label(label) in got and is_judged(subject, arg_name(label))
+    ]
+    wrong_inputs = 0
+    while labels:
+        label = labels.pop(0)
+        name, array = gradient_label(label), oracle.inputs[label]
+        check_shape(name, got, array)
+        tolerance = gradient_tolerance(subject, numbers.name_of(array.dtype))
+        true = TrueGradient(oracle, label, upstream, got[name], tolerance)
+        has_enough = wrong_inputs >= QUICK_WRONG_INPUTS and not subject.is_full
+        failures = true.failures(f"{name} from {source}", only_not_finite or has_enough)
+        if first := next(failures, None):
+            yield first
+            yield from failures
+            wrong_inputs += 1
+            oracle.case.rng(5).shuffle(labels)  # So that each case searches other inputs.
 
 
 def _has_gradient(subject: Subject) -> bool:

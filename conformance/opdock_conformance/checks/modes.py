@@ -48,7 +48,7 @@ def with_constants(subject: Subject, case: Case) -> None:
     """
     oracle, labels = Oracle(subject, case), list(feed_of(subject, case).tensors)
     choices = [labels[1:], labels[:1]]
-    if subject.is_full or not case.is_as_drawn:
+    if subject.budget.is_ample or not case.is_as_drawn:
         choices += [labels, *([label] for label in labels[1:])]
     for constant in dict.fromkeys(map(tuple, filter(None, choices))):
         with saying(f"with a constant for {', '.join(constant)}, {{}}"):
@@ -58,7 +58,7 @@ def with_constants(subject: Subject, case: Case) -> None:
 def vectorized(subject: Subject, case: Case) -> None:
     """Over two calls that differ in all their data, and in the full profile in each input."""
     feed, others = feed_of(subject, case), [subject.sampler.redrawn(case, 1)]
-    others += subject.sampler.renewed(case) if subject.is_full else []
+    others += subject.sampler.renewed(case) if subject.budget.is_ample else []
     others += [] if case.is_as_drawn else [_with_halved_data(subject, case)]
     fitting = list(filter(None, (_fitting(subject, case, each, feed, "sizes") for each in others)))
     was_run = False
@@ -120,7 +120,7 @@ def in_a_saved_model(subject: Subject, case: Case) -> None:
 def _in_mode(subject: Subject, case: Case, mode: GraphMode) -> None:
     feed = feed_of(subject, case)
     with mode(feed) as replay:
-        _check(subject, case, feed, replay, with_gradients=subject.is_full)
+        _check(subject, case, feed, replay, with_gradients=subject.budget.is_ample)
         _check_large_values(subject, case, feed, replay)
 
 
@@ -147,8 +147,9 @@ def _fitting(
 
 def _check(subject: Subject, case: Case, feed: Feed, replay: Replay, with_gradients: bool) -> None:
     oracle = Oracle(subject, case)
-    # Tracing a backward pass is slow, and for a plain node it is TensorFlow's work.
-    is_wanted = with_gradients and (subject.is_full or not subject.is_plain_node)
+    # Tracing a backward pass is slow, and for a plain node or a wrapper it is others' work.
+    is_others_work = subject.is_plain_node or subject.kernel.is_wrapper
+    is_wanted = with_gradients and (subject.is_full or not is_others_work)
     wanted = gradients.upstream_for(oracle) if is_wanted else None
     slopes, upstream = eager_gradients(feed_of(subject, case), wanted)
     got = replay(feed, upstream)

@@ -38,7 +38,7 @@ class OpExam(Exam):
         self.tally = subject.tally = Tally()
         self.max_shrink_attempts = 120
         if check.traces:
-            self.max_cases, self.max_shrink_attempts = 3 if subject.is_full else 1, 30
+            self.max_cases, self.max_shrink_attempts = 3 if subject.budget.is_ample else 1, 30
             self.max_cases += bool(subject.schema.optional_inputs)  # With them, and without.
         if subject.kernel.is_runtime:
             self.max_refusals = MAX_REFUSALS_OF_A_RUNTIME

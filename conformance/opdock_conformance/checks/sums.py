@@ -16,6 +16,8 @@ _MARK = 13
 """The size that is looked at. All others are 2."""
 _PROBES = 80
 """Enough that a choice of axes which a generator makes in a fifth of its calls is never missed."""
+_FRUITLESS_PROBES = 24
+"""An op that has summed in none of this many is taken not to sum."""
 
 
 def long(subject: Subject) -> Iterator[Request]:
@@ -23,7 +25,7 @@ def long(subject: Subject) -> Iterator[Request]:
     if subject.requests.may_sum and numbers.is_inexact(subject.dtype):
         for request, number in _summed_sizes(subject, subject.budget.count("long sums")):
             request = replace(request, values="positive")
-            yield with_size(request, number, subject.requests.long_length)
+            yield subject.requests.with_long_size(request, number, subject.requests.long_length)
 
 
 def empty(subject: Subject) -> Iterator[Request]:
@@ -37,10 +39,13 @@ def _summed_sizes(subject: Subject, count: int) -> Iterator[tuple[Request, int]]
     """Calls, each with the number of a size that it sums over. No two have the same layout."""
     requests, probes = subject.requests, 0
     layouts: set[object] = set()
+    # A declaration has the same sizes in every call.
+    most = _FRUITLESS_PROBES if subject.sampler.is_from_declaration else _PROBES
     for request in requests.in_succession("sums", _PROBES, max_rank=2):
         request = requests.with_all_sizes(request, 2)
         for number in range(requests.size_count(request)):
-            if len(layouts) >= count or (probes := probes + 1) > _PROBES:
+            probes += 1
+            if len(layouts) >= count or probes > (most if layouts else _FRUITLESS_PROBES):
                 return
             layout = _layout_if_summed(subject, with_size(request, number, _MARK))
             if layout and layout not in layouts:

@@ -189,6 +189,11 @@ def _unless_a_plain_node(subject: Subject) -> Standing | None:
     return None if subject.is_plain_node else FIRST_DTYPE
 
 
+def _unless_a_wrapper(subject: Subject) -> Standing | None:
+    """For slow checks, of faults that handing arguments on cannot cause."""
+    return None if subject.kernel.is_wrapper else FIRST_DTYPE
+
+
 # The cases.
 
 
@@ -243,7 +248,7 @@ _OF_RESULTS = [
     _if_allowed("gradients.empty", gradients.of_all_outputs, _requests("empty"),
                 when=_has_gradients, on_runtimes=None),
     _if_allowed("gradients.rows", gradients.finite_far_from_ordinary, _requests("far_gradients"),
-                when=_has_far_gradients, on_runtimes=None),
+                when=_has_far_gradients, reach=_unless_a_wrapper, on_runtimes=None),
 ]
 
 _OF_BEHAVIOUR = [
@@ -251,11 +256,11 @@ _OF_BEHAVIOUR = [
                 when=_has_like_inputs),
     CheckSpec("gradients.repeat", calls.second_backward_pass, _FEW, when=_has_gradients),
     _if_allowed("gradients.threads", calls.gradients_without_races, _requests("threaded", stop=2),
-                when=_has_gradients),
+                when=_has_gradients, reach=_unless_a_wrapper),
     _if_allowed("gradients.second_order", derivatives.of_second_order, _requests("derivatives"),
-                when=_has_derivatives),
+                when=_has_derivatives, reach=_unless_a_wrapper),
     _if_allowed("gradients.forward_mode", derivatives.in_forward_mode, _requests("derivatives"),
-                when=_has_derivatives),
+                when=_has_derivatives, reach=_unless_a_wrapper),
 
     CheckSpec("placement.eager", placement.of_results, _FEW),
     _traced("placement.graph", placement.of_nodes, _TRACED),
@@ -276,8 +281,10 @@ _OF_BEHAVIOUR = [
 
     # A quick run traces one case in each mode, so they start at different ones.
     _traced("modes.function", modes.in_a_function, _TRACED),
-    _traced("modes.constants", modes.with_constants, _TRACED, when=_takes_tensors),
-    _traced("modes.vectorized", modes.vectorized, _TRACED, when=_is_a_function),
+    _traced("modes.constants", modes.with_constants, _TRACED,
+            when=_takes_tensors, reach=_unless_a_wrapper),
+    _traced("modes.vectorized", modes.vectorized, _TRACED,
+            when=_is_a_function, reach=_unless_a_wrapper),
     _traced("modes.session", modes.in_a_session, _requests("traced", start=1),
             reach=_unless_a_plain_node),
     _traced("modes.xla", modes.under_xla, _TRACED, when=_claims_xla),

@@ -27,6 +27,8 @@ COARSE_STEP = 1e-4
 """For a second opinion: beside a large result, such as a long sum, `STEP` drowns in rounding."""
 FEW_ELEMENTS = 24
 """Up to this many, all elements are compared once a direction disagrees."""
+MANY_ELEMENTS = 10_000
+"""From here on a run of the reference is slow, and a fault spoils too many elements to cancel."""
 SEARCHES = 3
 """How many suspect elements are looked for along one direction."""
 DIRECTION_MARGIN = 0.25
@@ -48,6 +50,7 @@ class TrueGradient:
         self._input = numbers.widen(oracle.inputs[label])
         # From here on a complex element counts as two real ones.
         self._got = numbers.widen(got).reshape(-1).view(np.float64)
+        self._finite_got = np.where(np.isfinite(self._got), self._got, 0)
         self._typical = numbers.root_mean_square(self._got)
         self._dtype = numbers.name_of(got.dtype)
         self._largest = numbers.float_format(self._dtype).largest
@@ -95,8 +98,9 @@ class TrueGradient:
 
     def _suspects(self) -> Iterator[int]:
         """Finite ones, of which those with the largest errors come first."""
-        if self._typical and self._is_measurable:  # So that a right gradient has an error too.
-            yield int(np.argmax(np.where(np.isfinite(self._got), np.abs(self._got), 0)))
+        # So that a right gradient has an error too. Smaller cases give that for less.
+        if self._typical and self._is_measurable and self._got.size < MANY_ELEMENTS:
+            yield int(np.argmax(np.abs(self._finite_got)))
         for direction in self._directions():
             direction = np.where(np.isfinite(self._got), direction, 0)
             for _ in range(SEARCHES):
@@ -113,12 +117,13 @@ class TrueGradient:
     def _directions(self) -> Iterator[Array]:
         """Each has elements of order 1."""
         rng, count = self.oracle.case.rng(2), self._got.size
-        signs = (rng.uniform(0.5, 1.5, count) * rng.choice([-1, 1], count) for _ in range(3))
+        signs = (_away_from_zero(rng.uniform(-1, 1, count)) for _ in range(3))
         # Along the gradient itself, a wrong factor adds up where random errors cancel.
         if self._typical:
             yield self._got / self._typical
         yield next(signs)
-        yield next(signs)
+        if count < MANY_ELEMENTS:
+            yield next(signs)
         if count > 4 * FEW_ELEMENTS:  # A wrong tail would be lost among the many right elements.
             is_last = np.zeros(self._input.shape, bool)
             np.moveaxis(is_last, int(np.argmax(is_last.shape)), 0)[-1] = True
@@ -148,7 +153,7 @@ class TrueGradient:
         return self._got_along(direction) - self.slope(direction)
 
     def _got_along(self, direction: Array) -> float:
-        return float(np.dot(np.where(direction != 0, self._got, 0), direction))
+        return float(np.dot(self._finite_got, direction))
 
     # The reference's slopes.
 
@@ -216,10 +221,12 @@ class TrueGradient:
         changes = []
         with np.errstate(all="ignore"):
             for label, upstream in self._upstream.items():
-                change = np.ma.filled(above[label] - below[label], 0)
-                changes.append((np.conj(upstream) * change).real.ravel())
-        joined = np.concatenate(changes)
-        return np.where(np.isfinite(joined), joined, 0)
+                one, other = above[label], below[label]
+                # Arithmetic on masked arrays would take longer than most references.
+                change = (upstream.conj() * (np.asarray(one) - np.asarray(other))).real
+                is_masked = np.ma.getmask(one) | np.ma.getmask(other)
+                changes.append(np.where(np.isfinite(change) & ~is_masked, change, 0).ravel())
+        return np.concatenate(changes)
 
     # Details.
 
@@ -242,3 +249,7 @@ class TrueGradient:
             name = f"the {('real', 'imaginary')[part]} part of {name}"
         position = tuple(int(i) for i in np.unravel_index(element, self._input.shape))
         return Mismatch(name, position, got, true, allowed)
+
+
+def _away_from_zero(values: Array) -> Array:
+    return np.asarray(values + np.copysign(0.5, values))

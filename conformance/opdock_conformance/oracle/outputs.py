@@ -9,6 +9,7 @@ import numpy as np
 from opdock import Array
 from opdock.extend.testing import Expectation, excess, numbers, show
 from opdock.testing import EXACT, Close, Comparison, Random
+from opdock_conformance import junk
 from opdock_conformance.oracle.arrays import Observation, arg_name, check_shape, wrong_elements
 from opdock_conformance.oracle.conditioning import (
     allowed_by_conditioning,
@@ -25,6 +26,7 @@ MAX_SLACK = 8.0
 _WITH_EXACT_ZEROS = ("zeros", "ties", "extreme")
 
 
+@junk.paused()
 def check_results(oracle: Oracle, got: Observation) -> None:
     """Raise `Failure` unless the outputs and the variables are right."""
     chosen = oracle.subject.spec.compare
@@ -66,8 +68,9 @@ def _expectation(oracle: Oracle, label: str, got: Array) -> Expectation:
     return Expectation(
         numbers.widen(np.asarray(np.ma.filled(oracle.expected[label], 0))),
         numbers.name_of(got.dtype),
-        oracle.arguments(),
-        lambda arguments: oracle.results_of(arguments)[label],
+        oracle.shared_arguments,
+        # A copy, since a reference changes its variables.
+        lambda arguments: oracle.results_of(arguments.mapped(np.asarray))[label],
         oracle.case.request.values,
     )
 

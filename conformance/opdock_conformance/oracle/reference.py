@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opdock import Array, Invocation
+from opdock.extend import Arg
 from opdock.extend.testing import Arguments, numbers
 from opdock_conformance import progress
 from opdock_conformance.oracle.arrays import Observation
@@ -56,18 +57,17 @@ class Oracle:
 
     def arguments(self, replaced: Mapping[str, Array] | None = None) -> Arguments:
         """The reference's arguments, with copies of the inputs, some of them perhaps replaced."""
-        schema, arrays = self.subject.schema, {**self.inputs, **(replaced or {})}
-        inputs: dict[str, Any] = {}
-        for name, arg in schema.input_args.items():
-            own = [
-                numbers.widen(arrays[label]) for label, _ in arg.labelled(self.case.inputs[name])
-            ]
-            inputs[name] = arg.value_of(own)
-        return Arguments(
-            inputs,
-            {name: value for name, value in self.attrs.items() if name not in schema.inferred},
-            {name: value for name, value in self.attrs.items() if name in schema.inferred},
-        )
+        arrays = {**self.inputs, **self.inexact_inputs, **(replaced or {})}
+        inputs = {
+            arg.name: arg.value_of([numbers.widen(arrays[label]) for label in labels])
+            for arg, labels in self._labels
+        }
+        return Arguments(inputs, *self._attrs_and_inferred)
+
+    @functools.cached_property
+    def shared_arguments(self) -> Arguments:
+        """For a comparison, which only reads them."""
+        return self.arguments()
 
     def evaluate(self, replaced: Mapping[str, Array]) -> Observation:
         """The results with some inputs replaced."""
@@ -149,6 +149,19 @@ class Oracle:
                 move = np.abs(up - down) / 2 / self._probe_ulps
                 slack = np.fmax(slack, np.where(is_smooth & np.isfinite(move), move, 0))
         return SLACK_FACTOR * slack
+
+    @functools.cached_property
+    def _labels(self) -> list[tuple[Arg, list[str]]]:
+        args, inputs = self.subject.schema.input_args.values(), self.case.inputs
+        return [(arg, [label for label, _ in arg.labelled(inputs[arg.name])]) for arg in args]
+
+    @functools.cached_property
+    def _attrs_and_inferred(self) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        inferred = self.subject.schema.inferred
+        return (
+            {name: value for name, value in self.attrs.items() if name not in inferred},
+            {name: value for name, value in self.attrs.items() if name in inferred},
+        )
 
     @functools.cached_property
     def _probe_ulps(self) -> float:

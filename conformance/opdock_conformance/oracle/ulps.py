@@ -31,12 +31,18 @@ def worst_ulps(got: Array, expected: Array, is_elementwise: bool, is_open: Array
     _, smallest, largest = numbers.float_format(dtype)
     actual, wanted = numbers.widen(got), np.ma.filled(expected, 0)
     with np.errstate(all="ignore"):
-        size = np.abs(wanted).astype(np.float64)
+        size = np.asarray(np.abs(wanted), np.float64)
         counts = ~(np.ma.getmaskarray(expected) | is_open) & np.isfinite(actual) & (size <= largest)
         counts &= (size >= smallest) | (np.abs(actual) > smallest) | (actual == wanted)
         if not counts.any():
             return None
+        errors, size = np.abs(actual - wanted)[counts], size[counts]
+        if not errors.any():
+            return 0.0
         if not is_elementwise:
-            size = np.maximum(size, numbers.root_mean_square(size[counts]))
-        errors = (np.abs(actual - wanted) / unit_at(size, dtype))[counts]
-    return min(float(errors.max()), MAX_ULPS)
+            size = np.maximum(size, numbers.root_mean_square(size))
+        # A unit is between a half and a whole epsilon of its number, so few can be the worst.
+        relative = errors / np.maximum(size, smallest)
+        may_be_worst = relative >= relative.max() / 2
+        worst = (errors[may_be_worst] / unit_at(size[may_be_worst], dtype)).max()
+    return min(float(worst), MAX_ULPS)

@@ -41,7 +41,7 @@ _CASES = {
     "pairs of gradient sizes": _Row((10, 1, 0), (1, 0, 0)),
     "steps": _Row((4, 1, 1), (1, 1, 1)),
 }
-_FULL_PROFILE_FACTOR = 3
+_AMPLE_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,26 @@ class Budget:
     is_full: bool
     is_runtime: bool
     effort: float
+    repeats_other_work: bool
+    """Whether the code under test is mostly tested elsewhere, so that it gets the next row."""
 
     @property
     def is_thorough(self) -> bool:
-        """Whether these dtypes get every check, and every attribute, size and input in turn."""
+        """Whether these dtypes get every attribute, size and input in turn."""
         return self._row_index == Standing.FIRST_DTYPE
+
+    @property
+    def is_ample(self) -> bool:
+        """Whether they get several times the quick profile's cases, in traced checks too."""
+        return self.is_full and self.standing == Standing.FIRST_DTYPE and self.is_thorough
 
     def count(self, purpose: str) -> int:
         row = _CASES[purpose]
         count = (row.on_a_runtime if self.is_runtime else row.usual)[self._row_index]
-        return math.ceil(count * self.effort * (_FULL_PROFILE_FACTOR if self.is_full else 1))
+        return math.ceil(count * self.effort * (_AMPLE_FACTOR if self.is_ample else 1))
 
     @property
     def _row_index(self) -> int:
-        """The full profile treats every dtype as the first."""
-        return max(self.standing - self.is_full, 0)
+        """The full profile moves every dtype up a row."""
+        row = max(self.standing - self.is_full, Standing.FIRST_DTYPE) + self.repeats_other_work
+        return min(row, Standing.OTHER_TYPES)

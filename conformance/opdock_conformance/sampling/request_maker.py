@@ -28,8 +28,10 @@ MODEST_RANK = 4
 
 _WIDTHS_OF_TWO = (128, 64, 32)
 """Two large sizes pass the first of these that leaves the case small enough."""
+_ELEMENTS_OF_TWO = 120_000
 _CHEAP_ELEMENTS = 50_000
 """Past this, the sizes that a case is not about are cut to the smallest."""
+_LONG_ELEMENTS = 300_000
 _ONE_AXIS_EVERY = 4
 """Most cases need two axes that could be confused. This often, one is enough."""
 
@@ -85,6 +87,16 @@ class RequestMaker:
             small = Request(request.seed, max_rank=request.max_rank, other_sizes=1)
             self._size_counts[key] = len(self.sampler.outline(small).sizes)
         return self._size_counts[key]
+
+    def with_long_size(self, request: Request, number: int, length: int) -> Request:
+        """With as many of the other sizes cut to 1 as it takes to keep the case affordable."""
+        request = with_size(request, number, length)
+        others = [at for at in range(self.size_count(request)) if at != number]
+        for other in np.random.default_rng(request.seed).permutation(others)[1:]:
+            if _elements(self.sampler.outline(request)) <= _LONG_ELEMENTS:
+                break
+            request = with_size(request, int(other), 1)
+        return request
 
     def _grown_for_threads(self, request: Request) -> Request | None:
         """With about the smallest other sizes that give enough elements, if those grow at all."""
@@ -205,7 +217,7 @@ class RequestMaker:
                     request = replace(request, other_sizes=1)
                 outline = self.sampler.outline(request)
                 is_as_asked = {width + 1, width + 3} <= {*outline.sizes}  # An op may limit a size.
-                if is_as_asked and _elements(outline) <= THREADED_ELEMENTS:
+                if is_as_asked and _elements(outline) <= _ELEMENTS_OF_TWO:
                     yield request
                     break
 

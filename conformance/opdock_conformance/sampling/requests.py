@@ -151,7 +151,7 @@ class Requests(RequestMaker):
         for turn, (_, request, number) in enumerate(self._sizes_in_turn("long", max_rank=2)):
             values: Values = "positive" if is_low or turn % 2 else "ordinary"
             request = replace(request, other_sizes=1, values=values)
-            yield with_size(request, number, self.long_length)
+            yield self.with_long_size(request, number, self.long_length)
 
     @property
     def long_length(self) -> int:

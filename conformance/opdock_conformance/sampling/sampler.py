@@ -11,6 +11,7 @@ import numpy as np
 from opdock import Array, Example, Invocation, OpSpec, Schema, SchemaError, TypeAttr
 from opdock.extend.testing import MAX_GIVEN_ELEMENTS, Request, RunOp, TooLarge, numbers
 from opdock.testing import Draw, Sample, Samples, examples, same_shape
+from opdock_conformance import junk
 from opdock_conformance.sampling.attributes import varied_attrs
 from opdock_conformance.sampling.cases import Case, as_kernels_get_it
 from opdock_conformance.sampling.from_declaration import FromDeclaration, default_attrs
@@ -48,6 +49,7 @@ class Sampler:
     is_declared: bool
     run: RunOp | None = None
 
+    @junk.paused()
     def draw(self, request: Request) -> Case:
         """Raises `SchemaError` if the request makes no valid call."""
         draw = self._source(request)
@@ -78,9 +80,11 @@ class Sampler:
                     request = _halved(request) if isinstance(error, TooLarge) else _rounder(request)
         raise errors[0]
 
+    @junk.paused()
     def outline(self, request: Request) -> Draw:
         """What the generator asks for. It runs no kernel, and the sample need not be valid."""
-        generator, draw = self.generator, Draw(self.schema, self.dtype, self.types, request)
+        generator = self.generator
+        draw = Draw(self.schema, self.dtype, self.types, request, is_outline=True)
         if isinstance(generator, FromDeclaration):
             generator = replace(generator, spec=replace(generator.spec, prepare=None))
         try:

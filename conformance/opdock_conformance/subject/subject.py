@@ -13,7 +13,7 @@ from opdock import Array, Invocation, Kernel, Op, OpSpec, Registry, Schema, Tole
 from opdock.extend import Arg
 from opdock.extend.tensorflow import backend_of, parse_device
 from opdock.extend.testing import allowance, allowing, numbers
-from opdock.testing import EXACT, Close, Comparison
+from opdock.testing import EXACT, IDENTICAL, Close, Comparison
 from opdock_conformance.options import Options
 from opdock_conformance.results import Caveat, DeclaredTolerance
 from opdock_conformance.sampling.budget import Budget, Standing
@@ -129,7 +129,12 @@ class Subject:
 
     @functools.cached_property
     def budget(self) -> Budget:
-        return Budget(self.standing, self.is_full, self.kernel.is_runtime, self.spec.effort)
+        # An op that only moves values has one kernel for all dtypes, but for their width.
+        is_moved_again = self.spec.compare == IDENTICAL and self.standing > Standing.FIRST_DTYPE
+        repeats = is_moved_again or self.kernel.is_wrapper
+        return Budget(
+            self.standing, self.is_full, self.kernel.is_runtime, self.spec.effort, repeats
+        )
 
     @functools.cached_property
     def sampler(self) -> Sampler:

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Mapping
 
+from opdock_conformance import junk
 from opdock_conformance.environment import device_plugins
 from opdock_conformance.errors import UsageError
 from opdock_conformance.options import StartMethod
@@ -16,11 +17,6 @@ from opdock_conformance.workers import server
 from opdock_conformance.workers.output import last_lines
 
 _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "2"}
-_ENVIRONMENT = {
-    # New memory is filled with junk, so that an output which is never written always shows.
-    "MALLOC_PERTURB_": "191",
-    "MallocPreScribble": "1",
-}
 # For these the user's own values win.
 _DEFAULT_ENVIRONMENT = {
     # A fused kernel's wrong index raises, and does not corrupt memory. This code is cached apart.
@@ -111,7 +107,7 @@ def acquire(start_method: StartMethod, is_timed: bool = False) -> Launcher:
         start_method = "spawn" if sys.platform == "darwin" or device_plugins() else "fork"
     environment = {**os.environ, **_QUIET}
     if not is_timed:
-        environment = {**_DEFAULT_ENVIRONMENT, **environment, **_ENVIRONMENT}
+        environment = {**_DEFAULT_ENVIRONMENT, **environment, **junk.ENVIRONMENT}
     environment.pop("PYTEST_CURRENT_TEST", None)  # It changes with each test.
     with _idle_lock:
         last = _idle.pop() if _idle else None

@@ -75,7 +75,7 @@ def _import_own_plugins() -> None:
     entry_points = metadata.distribution("opdock").entry_points
     own = [name for name in opdock.installed_plugins() if name in entry_points.names]
     with warnings.catch_warnings(action="ignore"):  # The workers report a plugin that is broken.
-        opdock.Registry(own).kernels()
+        opdock.Registry(own).expected_failures()  # That needs their kernels too.
     gc.freeze()
 
 

@@ -70,6 +70,8 @@ class Kernel:
     """If False, a kernel that has a gradient is preferred for an op that is differentiable."""
     only_when_named: bool = False
     """It is never a default, bridged or ported, and the kit leaves it out unless it is named."""
+    is_wrapper: bool = False
+    """It only hands its arguments to the code of another op's kernel, so it gets fewer cases."""
     unavailable: Callable[[], str | None] | None = field(default=None, repr=False)
     """Says why it cannot run on this machine, such as a missing library, or None if it can."""
     unsupported: Callable[[Invocation], str | None] | None = field(default=None, repr=False)

@@ -145,14 +145,15 @@ def _iterate(
     if tf.executing_eagerly():
         return _iterate_eagerly(step, carried, capacity, int(steps), descending)
 
-    # The arrays must exist before the loop is traced, so one step is traced for its results.
+    # The arrays must exist before the loop is traced, so the step is traced first, and then called.
     specs = tf.TensorSpec([], tf.int32), tuple(map(tf.TensorSpec.from_tensor, carried))
-    _, samples = tf.function(step, autograph=False).get_concrete_function(*specs).structured_outputs
+    traced = tf.function(step, autograph=False).get_concrete_function(*specs)
+    _, samples = traced.structured_outputs
     arrays = tuple(tf.TensorArray(x.dtype, capacity, element_shape=like.shape) for like in samples)
 
     def body(count: tf.Tensor, old: Tensors, arrays: Tensors) -> tuple[tf.Tensor, Tensors, Tensors]:
         time = steps - 1 - count if descending else count
-        new, results = step(time, old)
+        new, results = traced(time, old)
         new = tuple(tf.ensure_shape(now, was.shape) for now, was in zip(new, old, strict=True))
         written = (array.write(time, result) for array, result in zip(arrays, results, strict=True))
         return count + 1, new, tuple(written)

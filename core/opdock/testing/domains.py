@@ -98,7 +98,7 @@ class Domain:
             array[rng.random(shape) < _SHARE_OF_ZEROS] = 0
             array[rng.integers(len(array))] = 0
         with np.errstate(all="ignore"):
-            return array.astype(numbers.numpy_dtype(dtype))
+            return array.astype(numbers.numpy_dtype(dtype), copy=False)
 
     def holds(self, special: float) -> bool:
         """Whether this NaN or infinity is among its values."""
@@ -156,8 +156,8 @@ class Domain:
             drawn = _mixed(rng, ordinary, rng.choice(ends, count), 0.3)
         elif values == "special" and self.is_wide:
             drawn = _mixed(rng, ordinary, np.round(ordinary), 0.4)
-        is_inside = (self.low <= drawn) & (drawn <= self.high)
-        drawn = np.where(is_inside, drawn, ordinary)
+        if drawn is not ordinary:
+            drawn = np.where((self.low <= drawn) & (drawn <= self.high), drawn, ordinary)
         if values == "special" and self.has_special and count:
             drawn = self._with_special(rng, drawn)
         # Devices differ in whether they flush subnormal numbers, so none is drawn.

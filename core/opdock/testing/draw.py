@@ -29,6 +29,8 @@ Samples: TypeAlias = Callable[["Draw"], Sample]
 RunOp: TypeAlias = Callable[[str, Mapping[str, Any], Mapping[str, Any]], Any]
 """From an op's name, attributes and inputs, its outputs as arrays."""
 
+_VALUES_OF_AN_OUTLINE = 1021
+"""While the kit only plans its cases, a large array repeats this many."""
 MAX_RANK = 6
 MAX_ELEMENTS = 2**21
 """In one input, or in the result of a broadcast. A sample that asks for more is drawn again."""
@@ -107,8 +109,9 @@ class Draw:
         types: Mapping[str, str],
         request: Request,
         run: RunOp | None = None,
+        is_outline: bool = False,
     ) -> None:
-        self.schema, self._run = schema, run
+        self.schema, self._run, self._is_outline = schema, run, is_outline
         self.dtype = dtype
         """The dtype under test: that of `T`, or of the op's main type attribute."""
         self.types = types
@@ -315,6 +318,9 @@ class Draw:
             self.with_rows.append(name)
         if name in request.filled:
             return np.full(shape, request.filled[name], numpy_dtype(dtype))
+        if self._is_outline and math.prod(shape) > _VALUES_OF_AN_OUTLINE:
+            few = domain.draw(self.rng, (_VALUES_OF_AN_OUTLINE,), dtype, "ordinary")
+            return self.values_of(name, lambda rng: np.resize(few, shape))
         if request.targets and name not in request.targets:
             return domain.draw(self.rng, shape, dtype, "ordinary")
         values = self.values if request.planted is None else "ordinary"

@@ -1,6 +1,7 @@
 """Facts about dtypes: their kind, precision and range."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,9 @@ from opdock.contracts.judging import Array
 
 QUANTIZED_DTYPES = ("qint8", "quint8", "qint16", "quint16", "qint32")
 """An array of one of these holds its plain integers, as a tensor's `numpy()` does."""
+_WIDE = (np.dtype(np.float64), np.dtype(np.complex128))
+_SAFE_SQUARES = 1e-200
+"""Below this, a sum of squares may have lost terms that underflowed."""
 
 
 class FloatFormat(NamedTuple):
@@ -69,7 +73,7 @@ def float_format(name: str) -> FloatFormat:
 
 def widen(array: Array) -> Array:
     """A copy, in float64 or complex128 if it is inexact."""
-    if not is_inexact(array.dtype):
+    if array.dtype in _WIDE or not is_inexact(array.dtype):
         return array.copy()
     with np.errstate(invalid="ignore"):
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
@@ -77,6 +81,10 @@ def widen(array: Array) -> Array:
 
 def root_mean_square(array: Array) -> float:
     """Of the finite elements, computed so that huge ones do not overflow."""
+    if type(array) is np.ndarray and array.dtype in _WIDE:  # One pass serves nearly every array.
+        squares = float(np.vdot(array, array).real)
+        if _SAFE_SQUARES < squares < math.inf:
+            return math.sqrt(squares / array.size)
     sizes = np.abs(array[np.isfinite(array)])
     largest = float(sizes.max(initial=0))
     return largest * float(np.sqrt(np.mean(np.square(sizes / largest)))) if largest else 0.0

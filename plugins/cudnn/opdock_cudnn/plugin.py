@@ -19,7 +19,7 @@ from opdock import (
 )
 from opdock_cudnn import keras2, reference, repairs, samples
 from opdock_cudnn.keras2 import programs
-from opdock_cudnn.ops import params, rnn
+from opdock_cudnn.ops import is_older_version, params, rnn
 
 # On a GPU cuDNN is faster, so it wins wherever it has no known defect.
 _CUDNN_PRIORITY = PORTABLE_PRIORITY + 100
@@ -130,16 +130,19 @@ def _both(portable: Callable[..., Any], defects: Sequence[Defect], *ops: type[Op
     everywhere = ("cpu", "gpu")
     return [
         kernel
-        for name in (op.schema.name for op in ops)
+        for op in ops
         for kernel in (
             Kernel(
-                name,
+                op.schema.name,
                 portable,
                 name="portable",
                 backends=everywhere,
                 priority=PORTABLE_PRIORITY,
                 xla=True,
+                is_wrapper=is_older_version(op),
             ),
-            Kernel.native(name, backends=("gpu",), priority=_CUDNN_PRIORITY, defects=defects),
+            Kernel.native(
+                op.schema.name, backends=("gpu",), priority=_CUDNN_PRIORITY, defects=defects
+            ),
         )
     ]

@@ -278,3 +278,7 @@ class GRUBlockCellGrad(_Recurrent):
 
     call = Call(Inputs, Outputs)
     build = Build(Inputs, Inst)
+
+
+WRAPPERS = ("BlockLSTMV2", "BlockLSTMGradV2")
+"""These differ from the ops without V2 in the order of their gates, and share their code."""

@@ -47,7 +47,13 @@ def opdock_kernels() -> list[Kernel]:
         native_dtypes = tuple(t for t in FLOATS if table.has_kernel(op, "CPU", {"T": t}))
         found += [
             Kernel(
-                op, fn, name="portable", backends=backends, priority=PORTABLE_PRIORITY, xla=True
+                op,
+                fn,
+                name="portable",
+                backends=backends,
+                priority=PORTABLE_PRIORITY,
+                xla=True,
+                is_wrapper=op in ops.WRAPPERS,
             ),
             Kernel.native(
                 op, backends=backends, dtypes=native_dtypes, defects=defects.OF_NATIVE.get(op, ())

@@ -25,7 +25,8 @@ def lstm_block_cell(
     use_peephole: bool,
     order: str = "icfo",
 ) -> Arrays:
-    z = dict(zip(order, np.hsplit(np.hstack([x, h_prev]) @ w + b, 4), strict=True))
+    blocks, units = np.concatenate([x, h_prev], axis=1) @ w + b, h_prev.shape[1]
+    z = {gate: blocks[:, at * units : (at + 1) * units] for at, gate in enumerate(order)}
     peep = _peephole_product(use_peephole)
     i = _sigmoid(z["i"] + peep(wci, cs_prev))
     f = _sigmoid(z["f"] + peep(wcf, cs_prev) + forget_bias)
@@ -131,4 +132,4 @@ def _peephole_product(use_peephole: bool) -> Callable[[Array, Array], Array]:
 
 
 def _sigmoid(z: Array) -> Array:
-    return np.asarray(np.exp(-np.logaddexp(0, -z)))
+    return np.asarray(1 / (1 + np.exp(-z)))

@@ -6,7 +6,7 @@ from typing import Any
 from opdock import Invocation, Kernel, Op, UnsupportedError
 from opdock.fused import Function
 from opdock_cudnn.fused.compiled import cudnn_rnn, cudnn_rnn_backprop
-from opdock_cudnn.ops import rnn
+from opdock_cudnn.ops import is_older_version, rnn
 
 FUSE_FROM = 1 << 22
 """Multiplications in a forward pass from which a call is worth a compilation."""
@@ -33,6 +33,7 @@ def _kernel(op: type[Op], function: Function, arguments: Any) -> Kernel:
         name="fused",
         dtypes=("float32",),
         stock_ops=False,
+        is_wrapper=is_older_version(op),
         unavailable=function.unavailable,
         unsupported=lambda call: _unsupported(call.attrs),
         accelerates=_is_large,

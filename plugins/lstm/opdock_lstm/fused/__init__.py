@@ -28,6 +28,7 @@ def _kernel(op: type[Op], function: Function, arguments: Any) -> Kernel:
         name="fused",
         dtypes=("float32",),
         stock_ops=False,
+        is_wrapper=op.schema.name in ops.WRAPPERS,
         unavailable=function.unavailable,
         accelerates=_is_large,
     )
