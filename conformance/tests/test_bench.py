@@ -216,7 +216,7 @@ def test_the_default_is_that_of_the_call(size, default):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"op": "Softmax", "sizes": {"rows": 3}}, "Softmax has no such size"),
+        ({"op": "Softmax", "sizes": {"rows": 3}}, "no selected op has this size"),
         ({"op": "BlockLSTM", "sizes": {"unit": 3}}, "sizes: .*units"),
         ({"op": "BlockLSTM", "sizes": {"units": 2**20}}, "too large a call"),
         ({"op": "Softmax", "dtype": "int8"}, "--dtype int8"),

@@ -1,7 +1,6 @@
 """Chooses the one call on which an op's kernels are timed."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +9,8 @@ from opdock import SchemaError
 from opdock.extend.testing import MAX_GIVEN_ELEMENTS, Request
 from opdock_conformance.errors import UsageError
 from opdock_conformance.oracle.reference import Oracle
+from opdock_conformance.planning.given_sizes import require_given_sizes
 from opdock_conformance.sampling.cases import Case
-from opdock_conformance.sampling.from_declaration import all_size_names, has_size
 from opdock_conformance.subject.subject import Subject
 
 ENOUGH_ELEMENTS = 2**19
@@ -24,7 +23,7 @@ _CANDIDATES = 32
 def timed_call(subject: Subject) -> Case:
     """With the default attributes. The sizes that the user leaves open are one round number."""
     given = subject.options.sizes
-    _require_each_size(subject, given)
+    require_given_sizes([subject])
     plain = replace(_plainest(subject), is_given=True)
     size = _sensible_size(subject, plain)
     if given:
@@ -34,15 +33,6 @@ def timed_call(subject: Subject) -> Case:
         return subject.sampler.valid_case(_sized(subject, plain, size))
     except SchemaError as error:
         raise UsageError(f"no valid call has these sizes, and else {size}: {error}") from None
-
-
-def _require_each_size(subject: Subject, given: Mapping[str, int]) -> None:
-    schema, is_named = subject.schema, subject.sampler.is_from_declaration
-    for name in given:
-        if not (is_named and has_size(schema, name)):
-            names = ", ".join(all_size_names(schema)) if is_named else ""
-            present = names or "none, since its cases do not come from a declaration"
-            raise UsageError(f"--size {name}: {schema.name} has no such size (sizes: {present})")
 
 
 def _plainest(subject: Subject) -> Request:
@@ -96,9 +86,6 @@ def _elements(subject: Subject, request: Request) -> int:
 
 def _size_beside_given(subject: Subject, plain: Request, sensible: int) -> int:
     least = _elements(subject, _sized(subject, plain, 1))
-    if least > MAX_GIVEN_ELEMENTS:
-        limit = f"expected at most {MAX_GIVEN_ELEMENTS:,} elements in all its tensors"
-        raise UsageError(f"--size gives {subject.schema.name} too large a call, {limit}")
     room = min(least + _ROOM_BESIDE_GIVEN_SIZES, MAX_GIVEN_ELEMENTS)
     sizes = (size for size in reversed(_ROUND_SIZES) if size <= sensible)
     return next((n for n in sizes if _elements(subject, _sized(subject, plain, n)) <= room), 1)

@@ -145,10 +145,8 @@ def _judge_each_outcome(
     differing: list[tuple[float, Observation]] = []
     is_stock = subject.kernel.is_native and hasattr(tf.raw_ops, subject.schema.name)
     seconds = RACE_SECONDS_OF_TENSORFLOW if is_stock else RACE_SECONDS * subject.spec.effort**2
-    content, end = (
-        _content(first),
-        time.monotonic() + seconds * (3 if subject.budget.is_ample else 1),
-    )
+    content = _content(first)
+    end = time.monotonic() + seconds * (3 if subject.budget.is_ample else 1)
     for run in range(1, RACE_RUNS.stop):
         if run >= RACE_RUNS.start and time.monotonic() > end:
             break

@@ -1,6 +1,7 @@
 """Outputs and changed variables, compared with the reference's."""
 
 from opdock import Tolerance
+from opdock.extend.testing import row_change_in_words
 from opdock_conformance.execution.feed import results, results_in_junk
 from opdock_conformance.oracle.failures import NotApplicable, saying
 from opdock_conformance.oracle.outputs import check_results
@@ -24,8 +25,7 @@ def far_from_ordinary(subject: Subject, case: Case) -> None:
     oracle, got = Oracle(subject, case), results(subject, case)
     if not oracle.fits_dtypes_of(got):
         raise NotApplicable("the results are not finite")
-    how = f"{' and '.join(case.request.targets)} {case.request.rows}"
-    if subject.dtype == "float16":
-        how = how.replace("10,000", "1,000")
-    with saying(f"{{}} ({how})" if case.request.rows else "{}"):
+    targets = " and ".join(case.request.targets)
+    how = row_change_in_words(case.request.rows, subject.dtype)
+    with saying(f"{{}} ({targets} {how})" if how else "{}"):
         check_results(oracle, got)

@@ -1,12 +1,9 @@
 """Turns the options into the plan of a run."""
 
 import collections
-import itertools
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 
 from opdock import Check, Registry
-from opdock.extend.testing import MAX_GIVEN_ELEMENTS
 from opdock_conformance.checks.table import CHECKS_OF_GIVEN_SIZES
 from opdock_conformance.errors import UsageError
 from opdock_conformance.expected.known import Known
@@ -14,6 +11,7 @@ from opdock_conformance.expected.matching import holds_in, matches, pattern
 from opdock_conformance.messages import Plan, Setup
 from opdock_conformance.options import Options
 from opdock_conformance.planning.filters import filtered, without_repeated_skips
+from opdock_conformance.planning.given_sizes import require_given_sizes
 from opdock_conformance.planning.kernels import (
     can_be_judged,
     no_reference,
@@ -25,7 +23,6 @@ from opdock_conformance.planning.staleness import PossibleTasks
 from opdock_conformance.planning.tasks import Site, TaskLister
 from opdock_conformance.results import FAMILIES, Task
 from opdock_conformance.sampling.attributes import varied_attrs
-from opdock_conformance.sampling.from_declaration import all_size_names, has_size
 from opdock_conformance.subject import devices
 from opdock_conformance.subject.dtypes import has_generator
 from opdock_conformance.subject.subjects import Subjects
@@ -73,26 +70,13 @@ def _require_each_plugin(registry: Registry, options: Options, tasks: list[Task]
 
 def _require_each_size(subjects: Subjects, tasks: list[Task]) -> None:
     """Each `--size` must be tested, so it needs an op that has it, and a check that runs it."""
-    registry, sizes = subjects.registry, subjects.setup.options.sizes
-    ops = {task.op for task in tasks if task.check in CHECKS_OF_GIVEN_SIZES}
-    if sizes and not ops:
+    if not subjects.setup.options.sizes:
+        return
+    of_op = {task.op: task for task in tasks if task.check in CHECKS_OF_GIVEN_SIZES and task.device}
+    if not of_op:
         checks = " and ".join(CHECKS_OF_GIVEN_SIZES)
         raise UsageError(f"--size is tested by {checks}, which the run does not select")
-    schemas = [registry.op(op).schema for op in sorted(ops) if not has_generator(registry, op)]
-    for name in sizes:
-        if not any(has_size(schema, name) for schema in schemas):
-            names = sorted({name for schema in schemas for name in all_size_names(schema)})
-            present = ", ".join(names) or "none, since no op's cases come from a declaration"
-            raise UsageError(f"--size {name}: no selected op has this size (sizes: {present})")
-    for task in {t.op: t for t in tasks if sizes and t.op in ops and t.device}.values():
-        subject = subjects.of_task(task)
-        for request in itertools.islice(subject.requests.given(), 1):
-            if (
-                subject.sampler.outline(replace(request, other_sizes=1)).elements
-                > MAX_GIVEN_ELEMENTS
-            ):
-                limit = f"expected at most {MAX_GIVEN_ELEMENTS:,} elements in all its tensors"
-                raise UsageError(f"--size gives {task.op} too large a call, {limit}")
+    require_given_sizes([subjects.of_task(task) for task in of_op.values()])
 
 
 def _is_of(registry: Registry, op: str, options: Options) -> bool:

@@ -16,7 +16,7 @@ from opdock.testing.mismatches import (
     typical_size,
 )
 from opdock.testing.references import Arguments
-from opdock.testing.rows import ROW_CHANGES
+from opdock.testing.rows import ROW_CHANGES, row_change_in_words
 
 __all__ = [
     "MAX_ELEMENTS",
@@ -38,6 +38,7 @@ __all__ = [
     "free_name",
     "mismatch_at",
     "numbers",
+    "row_change_in_words",
     "show",
     "typical_size",
 ]

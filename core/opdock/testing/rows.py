@@ -38,13 +38,23 @@ ROW_CHANGES = {
 }
 
 
+def _far_in(dtype: str) -> float:
+    is_narrow = numbers.is_inexact(dtype) and numbers.float_format(dtype).largest <= _FAR**2
+    return _FAR_IN_FLOAT16 if is_narrow else _FAR
+
+
+def row_change_in_words(how: str, dtype: str) -> str:
+    """A key of `ROW_CHANGES`, with the number that this dtype gets."""
+    return how.replace(f"{_FAR:,.0f}", f"{_far_in(dtype):,.0f}")
+
+
 def with_changed_rows(array: Array, how: str, domain: Domain, rng: np.random.Generator) -> Array:
     """A row lies along the last axis. A value that would leave the domain stays as it is."""
     if not (numbers.is_inexact(array.dtype) and array.ndim and array.size):
         return array
     change, values = ROW_CHANGES[how], numbers.widen(array)
     limits = numbers.float_format(numbers.name_of(array.dtype))
-    far = _FAR if limits.largest > _FAR**2 else _FAR_IN_FLOAT16
+    far = _far_in(numbers.name_of(array.dtype))
     shift, scale = np.clip([change.shift, change.scale], -far, far)
 
     # By turns, so that even two rows differ: up, down, and unchanged.

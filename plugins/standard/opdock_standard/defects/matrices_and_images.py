@@ -45,8 +45,13 @@ def off_by_at_most(bound: Callable[[Values, Values], float]) -> Callable[[Sympto
 
 
 def _is_cropped(_: Values, inputs: Values) -> bool:
-    input, length = inputs["input"], inputs["fft_length"].item()
-    return bool(input.shape[-1] > (length // 2 + 1 if input.dtype.kind == "c" else length))
+    input, (*others, last) = inputs["input"], inputs["fft_length"]
+    needed = (*others, last // 2 + 1 if input.dtype.kind == "c" else last)
+    return bool(np.greater(input.shape[-len(needed) :], needed).any())
+
+
+def _cropped(op: str, input: object, length: list[int]) -> Example:
+    return Example({"input": input, "fft_length": length}, op=op, check="gradients.output")
 
 
 def _einsum_terms(attrs: Values, inputs: Values) -> int:
@@ -233,20 +238,21 @@ DEFECTS = [
         ],
     ),
     defect(
-        "RFFT IRFFT",
+        "RFFT IRFFT RFFT2D IRFFT2D",
         _CROPPED,
         checks=BACKWARD,
         backend=EVERY_BACKEND,
         when=_is_cropped,
         failure="error",
         raises="InvalidArgumentError ValueError",
-        message="Incompatible shapes|Dimensions must be equal",
+        message="Incompatible shapes|Dimensions must be equal|Matrix size-incompatible",
         examples=[
-            Example({"input": [1, 2, 3], "fft_length": [2]}, op="RFFT", check="gradients.output")
+            _cropped("RFFT", [1, 2, 3], [2]),
+            _cropped("RFFT2D", [[1], [2]], [1, 1]),
         ],
     ),
     defect(
-        "RFFT IRFFT",
+        "RFFT IRFFT RFFT2D IRFFT2D",
         _CROPPED,
         checks="gradients.*",
         backend=EVERY_BACKEND,
@@ -255,8 +261,10 @@ DEFECTS = [
         tensor="gradient.input",
         max_error=math.inf,
         examples=[
-            Example({"input": [1, 2], "fft_length": [1]}, op=op, check="gradients.output")
-            for op in ("RFFT", "IRFFT")
+            _cropped("RFFT", [1, 2], [1]),
+            _cropped("IRFFT", [1, 2], [1]),
+            _cropped("RFFT2D", [[1, 2]], [1, 1]),
+            _cropped("IRFFT2D", [[1], [2]], [1, 1]),
         ],
     ),
     # Images.

@@ -57,7 +57,7 @@ def _wrong_filter_gradient(
         reason=reason,
         dtypes=dtype,
         when=when,
-        failure="value nan infinity crash",
+        failure="value nan infinity finite crash",
         max_error=math.inf,
     )
     of_callers = line.examples(callers.split()[0], dtype=dtype, check="gradients.output")
