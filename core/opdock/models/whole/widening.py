@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +42,7 @@ _ROUNDS_NEAR_ONE = ["Cos", "Elu", "Erfc", "Log", "LogSoftmax", "Selu", "Sigmoid"
 _SUMS = ("MatMul", "Conv", "Einsum", "Sum", "Mean", "Cumsum", "AvgPool", "Norm", "AddN", "FFT")
 _OTHER_SUMS = ("Bilinear", "Bicubic", "CropAndResize", "Solve", "Inverse", "ComplexAbs", "LSTM")
 """With `_SUMS`, parts of the names of the ops whose error follows their tensor's size."""
+_ADDS, _PRODUCTS = ("Add", "AddV2", "BiasAdd", "Sub"), ("MatMul", "Conv", "Einsum")
 _EXACT_IF_THEY_CAN = ("Add", "Sub", "Mul", "Bias", "Cast", "Square", "Sum", "Cum", "Conv", "MatMul")
 """Other ops may miss a result that could be exact, as 6 / 3 does when it becomes 6 * (1 / 3)."""
 _ULPS_IN_FLOAT32 = 8
@@ -81,8 +82,9 @@ class _Widener:
     def body(self, originals: Sequence[Any]) -> tuple[list[Any], dict[str, str]]:
         nodes: list[Any] = []
         names: dict[str, str] = {}
+        ops = {original.name: original.op for original in originals}
         for original in originals:
-            node = self._with_wide_attrs(original)
+            node, error = self._with_wide_attrs(original), _error_of(original, ops)
             node.input[:] = [names.get(reference, reference) for reference in node.input]
             is_call = node.op in self._source
             for index, dtype in enumerate(() if is_call else self._source.input_types(node)):
@@ -97,8 +99,9 @@ class _Widener:
                 if dtype in _WIDER:
                     nodes.append(_cast(f"{node.name}/wide_{index}", tensor, dtype, _WIDER[dtype]))
                     names[tensor] = f"{nodes[-1].name}:0"
-                if self._rounds and _WIDER.get(before[index]) == _DOUBLE and _error_of(node):
-                    nodes += self._rounded(node, names.get(tensor, tensor), index, before[index])
+                if self._rounds and _WIDER.get(before[index]) == _DOUBLE and error:
+                    latest = names.get(tensor, tensor)
+                    nodes += self._rounded(node, error, latest, index, before[index])
                     names[tensor] = f"{nodes[-1].name}:0"
         return nodes, names
 
@@ -119,8 +122,8 @@ class _Widener:
             node if node.op in CALLS | LOOPS | BRANCHES or _has_kernel(node) else copied(original)
         )
 
-    def _rounded(self, node: Any, tensor: str, index: int, dtype: int) -> list[Any]:
-        function = _rounding(_error_of(node), dtype, node.op.startswith(_EXACT_IF_THEY_CAN))
+    def _rounded(self, node: Any, error: str, tensor: str, index: int, dtype: int) -> list[Any]:
+        function = _rounding(error, dtype, node.op.startswith(_EXACT_IF_THEY_CAN))
         name = function.signature.name
         if name not in self.library.functions:
             self.library.functions[name] = Library([function])[name]
@@ -130,8 +133,11 @@ class _Widener:
         return [seed, new_node(rounded, name, [tensor, f"{seed.name}:0"])]
 
 
-def _error_of(node: Any) -> str:
+def _error_of(node: Any, ops: Mapping[str, str]) -> str:
     """Return the kind of the node's rounding error, which is empty if it only moves or picks."""
+    sources = (ops.get(graphs.producer(tensor), "") for tensor in node.input)
+    if node.op in _ADDS and any(part in op for op in sources for part in _PRODUCTS):
+        return "sum"  # Once they are fused, the bias may be the product's first term.
     if node.op in _ROUNDS:
         return "relative"
     if node.op in _ROUNDS_NEAR_ONE:
@@ -156,7 +162,9 @@ def _rounding(kind: str, dtype: int, keeps_exact: bool) -> Any:
         error = (2 * tf.math.floormod(drawn + offset, 1.0) - 1) * size * scale
         if kind == "absolute":  # Softplus may reach 0, and never goes below.
             error = tf.where(x * (x + error) < 0, -x, error)
-        is_exact = tf.cast(tf.cast(x, narrow), tf.float64) == x
+        # A sum is exact only if its digits also fit beside its larger terms.
+        held = tf.abs(x) + tf.round(tf.reduce_mean(finite)) if kind == "sum" else x
+        is_exact = tf.cast(tf.cast(held, narrow), tf.float64) == held
         return tf.where(is_exact, x, x + error) if keeps_exact else x + error
 
     specs = [tf.TensorSpec(None, tf.float64), tf.TensorSpec((), tf.float64)]

@@ -61,7 +61,8 @@ DEFECTS = [
         example("tf.nn.bias_add(x @ tf.zeros([0, 2]), [1.0, 2.0])", x=ramp(3, 0)),
         lambda piece: piece.one("MatMul").inputs[0].size == 0 and len(piece.ops) > 1,
         failure="crash",
-        message="could not create a primitive descriptor",
+        # Several threads may abort at once.
+        message="could not create a primitive descriptor|terminate called recursively",
     ),
     _with_onednn(
         "Grappler fuses a layer norm whose scale or offset is no vector, and the fused op raises.",

@@ -58,7 +58,7 @@ DEFECTS = [
             failure="value infinity nan",
             dtype="float32",
         )
-        for kernel in ("native", "xla", "onnxruntime")
+        for kernel in ("native", "xla", "tflite", "onnxruntime")
     ),
     *(
         of_a_rewrite(

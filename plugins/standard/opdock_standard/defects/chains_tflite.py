@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from opdock import ChainNode
 from opdock_standard.chains.records import (
     GROWING_LIST,
     SUMS,
@@ -19,13 +20,11 @@ from opdock_standard.chains.records import (
 _rewrite = functools.partial(of_a_rewrite, "tflite")
 _of_one_op = functools.partial(of_one_op, "tflite")
 _PRODUCTS = "MatMul BatchMatMulV2"
+_ARITHMETIC = "AddV2 Sub Mul RealDiv Maximum Minimum"
 
 
 def _is_an_l2_norm(piece: Piece) -> bool:
-    ops = "Square Sum AddV2 Maximum Rsqrt Mul Sqrt RealDiv"
-    return piece.has_only(ops) and (
-        piece.has("Square Sum Rsqrt Mul") or piece.has("Square Sum Sqrt RealDiv")
-    )
+    return piece.has("Square Sum Rsqrt Mul") or piece.has("Square Sum Sqrt RealDiv")
 
 
 def _normalizes_other_axes(piece: Piece) -> bool:
@@ -36,20 +35,44 @@ def _normalizes_other_axes(piece: Piece) -> bool:
 
 
 def _needs_its_epsilon(piece: Piece) -> bool:
-    guards = [constant_of(node).max() for node in piece.each("AddV2 Maximum")]
+    guards = [constant_of(node).max() for node in piece.each("AddV2 Maximum", after="Sum")]
     smallest = piece.one("Sum").inputs[0].sum(axis=-1).min()
     return _is_an_l2_norm(piece) and max([1e-12, *guards]) > 1e-5 * smallest
 
 
-def _has_a_scalar_on_the_left_of_a_transpose(piece: Piece) -> bool:
+def _follows_a_transpose(piece: Piece) -> bool:
     """A product whose weights are on the left becomes a transposed one."""
-    is_transposed = piece.has("Transpose") or any(
-        node.sources[0] == "Const" for node in piece.each(_PRODUCTS)
-    )
-    return is_transposed and any(
+    products = piece.each(_PRODUCTS)
+    return piece.has("Transpose") or any(node.sources[0] == "Const" for node in products)
+
+
+def _has_a_scalar_on_the_left_of_a_transpose(piece: Piece) -> bool:
+    """A reciprocal becomes 1 / x."""
+    has_a_scalar = piece.has("Reciprocal") or any(
         node.sources[0] == "Const" and np.ptp(node.inputs[0]) == 0
         for node in piece.each("Sub RealDiv TruncateDiv FloorDiv FloorMod Pow")
     )
+    return _follows_a_transpose(piece) and has_a_scalar
+
+
+def _has_a_vector_on_the_left_of_a_transpose(piece: Piece) -> bool:
+    difference = piece.one("Sub")
+    is_a_vector = difference.sources[0] == "Const" and np.squeeze(difference.inputs[0]).ndim == 1
+    return _follows_a_transpose(piece) and len(piece.ops) == 2 and is_a_vector
+
+
+def _is_a_rectifier_after_a_product(piece: Piece) -> bool:
+    is_of_two_inputs = "Const" not in piece.one("MatMul").sources
+    return piece.has_only("MatMul Maximum Minimum") and is_of_two_inputs and _takes_zeros(piece)
+
+
+def _takes_zeros(piece: Piece) -> bool:
+    return not constant_of(piece.one("Maximum")).any()
+
+
+def _is_enlarged_by_its_constant(node: ChainNode) -> bool:
+    shape = operand_of(node, "Const").shape
+    return np.broadcast_shapes(shape, constant_of(node).shape) != shape
 
 
 def _is_no_plain_dilation(piece: Piece) -> bool:
@@ -89,7 +112,7 @@ DEFECTS = [
             "np.float32([1, 2]).reshape(1, 2, 1, 1) - tf.transpose(x, [0, 3, 1, 2])",
             x=ramp(2, 2, 2, 2),
         ),
-        lambda piece: piece.ops == {"Transpose", "Sub"} and piece.one("Sub").sources[0] == "Const",
+        _has_a_vector_on_the_left_of_a_transpose,
     ),
     _rewrite(
         "A product whose inner size is 0 loses the bias that is fused with it.",
@@ -99,11 +122,28 @@ DEFECTS = [
     _rewrite(
         "A product of two inputs loses the maximum with 0 that follows it.",
         example("tf.maximum(0.0, x @ y)", x=ramp(4, 4), y=-ramp(4, 4)),
-        lambda piece: (
-            piece.ops == {"MatMul", "Maximum"}
-            and "Const" not in piece.one("MatMul").sources
-            and not constant_of(piece.one("Maximum")).any()
+        _is_a_rectifier_after_a_product,
+    ),
+    _rewrite(
+        "A maximum with zeros becomes a ReLU, also if the zeros have a larger shape.",
+        example("tf.maximum(x, tf.zeros([2, 2]))", x=[-1, 1]),
+        lambda piece: _takes_zeros(piece) and _is_enlarged_by_its_constant(piece.one("Maximum")),
+        failure="shape",
+    ),
+    _rewrite(
+        "A scalar that is subtracted from a transposed convolution becomes its bias, as it is.",
+        example(
+            "tf.nn.conv2d_transpose(x, tf.ones([1, 1, 5, 1]), [1, 4, 4, 5], 2, 'SAME') - 0.5",
+            x=ramp(1, 2, 2, 1),
         ),
+        lambda piece: constant_of(piece.one("Sub", after="Conv2DBackpropInput")).size == 1,
+        failure="value nan infinity error",
+    ),
+    _rewrite(
+        "Tile before arithmetic is taken for a broadcast and dropped, if a size is open.",
+        example("tf.tile(x, [2, 1]) - 1", open_batch=True, x=ramp(1, 3)),
+        lambda piece: len(piece.ops) == 2 and piece.one(_ARITHMETIC, after="Tile"),
+        failure="shape",
     ),
     _rewrite(
         "A factor that adds axes is folded into the product after it, and those axes are lost.",
@@ -142,6 +182,12 @@ DEFECTS = [
         example(GROWING_LIST, x=[1, 2]),
         lambda piece: piece.has("TensorListSetItem"),
         message="legalize operation '(func.return|tf.Identity)'|CONCATENATION. failed to prepare",
+    ),
+    _rewrite(
+        "A product with zeros becomes an empty constant, if a size is open.",
+        example("x * 0.0", open_batch=True, x=ramp(1, 3)),
+        lambda piece: piece.ops == {"Mul"} and not constant_of(piece.one("Mul")).any(),
+        failure="shape error",
     ),
     _of_one_op(
         "LeakyRelu",
