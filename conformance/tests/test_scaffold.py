@@ -45,18 +45,18 @@ def test_a_bad_or_taken_name_writes_nothing(tmp_path, name):
 @pytest.mark.parametrize(
     ("origin", "requirement"),
     [
-        ({"url": "file:///home/me/opdock", "dir_info": {}}, "opdock==1.2"),
-        ({"url": "file:///home/me/opdock", "vcs_info": GIT}, "opdock==1.2"),
+        ({"url": "file:///home/me/opdock", "dir_info": {}}, scaffold._NO_SOURCE),
+        ({"url": "file:///home/me/opdock", "vcs_info": GIT}, scaffold._NO_SOURCE),
         ({"url": "https://x.example/o", "vcs_info": GIT}, "opdock @ git+https://x.example/o@abc"),
-        ({}, "opdock==1.2"),
+        ({}, scaffold._NO_SOURCE),
     ],
 )
 def test_tox_gets_opdock_as_another_machine_can(tmp_path, monkeypatch, origin, requirement):
-    installed = SimpleNamespace(version="1.2", read_text=lambda name: json.dumps(origin))
+    installed = SimpleNamespace(read_text=lambda name: json.dumps(origin))
     monkeypatch.setattr(scaffold, "metadata", SimpleNamespace(distribution=lambda name: installed))
     advice = write_plugin(tmp_path / "acme")
     assert f"{{env:OPDOCK_REQUIREMENT:{requirement}}}" in (tmp_path / "acme/tox.ini").read_text()
-    assert ("OPDOCK_REQUIREMENT" in advice) == origin.get("url", "").startswith("file")
+    assert ("OPDOCK_REQUIREMENT" in advice) == (not origin.get("url", "").startswith("https"))
 
 
 def test_a_cpp_project_names_its_op_after_its_folder(tmp_path):

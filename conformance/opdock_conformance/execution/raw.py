@@ -1,6 +1,7 @@
 """Calls a kernel that is registered with TensorFlow directly, without opdock's validation."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -67,7 +68,7 @@ def inferred_outputs(oracle: Oracle, open_axes: slice = _NO_AXES) -> dict[str, t
         if arg.resource:
             return tf.raw_ops.VarHandleOp(dtype=dtype, shape=array.shape)
         is_constant = arg.size or not oracle.subject.is_declared
-        if is_constant and dtype.is_integer and array.size <= MAX_CONSTANT_ELEMENTS:
+        if is_constant and dtype.is_integer and _may_be_constant(array):
             return tf.constant(array)
         shape: list[int | None] = list(array.shape)
         shape[open_axes] = [None] * len(shape[open_axes])
@@ -85,9 +86,28 @@ def inferred_outputs(oracle: Oracle, open_axes: slice = _NO_AXES) -> dict[str, t
 
 def try_in_a_graph(oracle: Oracle) -> None:
     """Build TensorFlow's own node, so that an abort in its shape function is not a runtime's."""
+    tried, seen = _tried_for(oracle.subject), repr(_seen_by_a_shape_function(oracle))
+    if seen in tried:
+        return
+    tried.add(seen)
     native = replace(oracle.subject, kernel=Kernel.native(oracle.subject.kernel.op_name))
     with progress.of_the_graph(), contextlib.suppress(Exception):  # The runtime meets that too.
         inferred_outputs(Oracle(native, oracle.case))
+
+
+@functools.lru_cache(1)
+def _tried_for(subject: Subject) -> set[str]:
+    return set()
+
+
+def _seen_by_a_shape_function(oracle: Oracle) -> object:
+    arrays = oracle.case.arrays
+    constants = [array.tolist() for array in arrays if _may_be_constant(array)]
+    return oracle.case.attrs, [(array.dtype, array.shape) for array in arrays], constants
+
+
+def _may_be_constant(array: Array) -> bool:
+    return array.dtype.kind in "iu" and array.size <= MAX_CONSTANT_ELEMENTS
 
 
 def _call(oracle: Oracle, tensor: Callable[[Arg, Array], Any]) -> Any:

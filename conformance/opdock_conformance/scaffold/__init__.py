@@ -17,6 +17,8 @@ from opdock_conformance.errors import UsageError
 
 _NAME = re.compile(r"[A-Za-z]([A-Za-z0-9_-]{0,62}[A-Za-z0-9])?")
 _BUILT_IN_KERNELS = ("native", "portable", "emulated", "fused", "xla", "tflite", "onnxruntime")
+_NO_SOURCE = "./set-OPDOCK_REQUIREMENT-to-the-folder-wheel-or-git-URL-of-opdock"
+"""A path that pip's error quotes. With no requirement, it would take any `opdock` from an index."""
 
 
 def write_plugin(folder: Path) -> str:
@@ -26,7 +28,7 @@ def write_plugin(folder: Path) -> str:
     files = {name: name for name in ("pyproject.toml", "tox.ini", "README.md")}
     for name in ("__init__.py", "ops.py", "reference.py", "kernels.py", "plugin.py", "py.typed"):
         files[name] = f"{package}/{name}"
-    requirement, is_local = _opdock_requirement()
+    requirement = _opdock_requirement()
     op = f"{_camel_case(target.name)}Gate"
     _write(target, "plugin", files, package=package, op=op, opdock=requirement)
 
@@ -35,9 +37,9 @@ def write_plugin(folder: Path) -> str:
         f"  pip install -e {shlex.quote(str(target))}",
         f"  opdock conform --plugin {target.name}",
     ]
-    if is_local:
+    if requirement == _NO_SOURCE:
         lines.append(
-            "This opdock was installed from a local path, which its tox.ini does not name. "
+            "This opdock was not installed from an address that another machine could use. "
             "Before you run tox, set OPDOCK_REQUIREMENT to opdock's folder, wheel or git URL."
         )
     return "\n".join(lines)
@@ -101,13 +103,12 @@ def _camel_case(name: str) -> str:
     return "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", name))
 
 
-def _opdock_requirement() -> tuple[str, bool]:
-    """How another machine gets this opdock, and whether it came from a path that only this has."""
-    distribution = metadata.distribution("opdock")
-    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+def _opdock_requirement() -> str:
+    """How another machine gets this opdock."""
+    origin = json.loads(metadata.distribution("opdock").read_text("direct_url.json") or "{}")
     scheme = urlparse(origin.get("url", "")).scheme
     if scheme in ("", "file"):
-        return f"opdock=={distribution.version}", scheme == "file"
+        return _NO_SOURCE
     if vcs := origin.get("vcs_info"):
-        return f"opdock @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}", False
-    return f"opdock @ {origin['url']}", False
+        return f"opdock @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    return f"opdock @ {origin['url']}"

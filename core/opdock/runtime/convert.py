@@ -18,6 +18,8 @@ _PYTHON_DTYPES = {"b": "bool", "i": "int32", "u": "uint64", "f": "float32", "c":
 _NUMBERS = (int, float, complex, np.generic)
 _CONVERSION_ERRORS = (TypeError, ValueError, OverflowError, tf.errors.InvalidArgumentError)
 
+_FITS_FLOAT32 = 1e38
+
 _GIVEN_NUMBER = "_opdock_given_number"
 
 _ITEMS_SEARCHED = 16
@@ -189,6 +191,8 @@ def _tensor(value: Any, dtype: str, is_fixed: bool) -> Operand:
 def _from_python(value: Any, dtype: str) -> tf.Tensor:
     if value is None:
         raise TypeError("None has no value")
+    if type(value) is float and dtype in ("float32", "float64") and abs(value) < _FITS_FLOAT32:
+        return tf.constant(value, dtype)  # An optimizer's scalars would cost more than its update.
     target = tf.as_dtype(dtype)
     leaves = tf.nest.flatten(value) if isinstance(value, list | tuple) else [value]
     if target.is_numeric and all(isinstance(leaf, _NUMBERS) for leaf in leaves):

@@ -1,5 +1,6 @@
 """How many threads one op may use."""
 
+import functools
 import os
 import sys
 
@@ -16,14 +17,24 @@ def intra_op_threads(of_session: int = 0) -> int:
 
     As in TensorFlow, the first Session that sets a number sets it for the process.
     """
-    import tensorflow as tf
+    from opdock.runtime import _tf_private
 
     global _of_first_session
     _of_first_session = _of_first_session or max(of_session, 0)
     from_environment = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
     return (
         _of_first_session
-        or tf.config.threading.get_intra_op_parallelism_threads()
+        or (_fixed_setting() if _tf_private.has_runtime_started() else _setting())
         or (int(from_environment) if from_environment.isdecimal() else 0)
         or usable_cores()
     )
+
+
+def _setting() -> int:
+    import tensorflow as tf
+
+    return int(tf.config.threading.get_intra_op_parallelism_threads())
+
+
+# Asking takes longer than a small kernel, and the answer cannot change once the runtime runs.
+_fixed_setting = functools.cache(_setting)

@@ -87,6 +87,8 @@ class _Widener:
             node, error = self._with_wide_attrs(original), _error_of(original, ops)
             node.input[:] = [names.get(reference, reference) for reference in node.input]
             is_call = node.op in self._source
+            if self._rounds and error == "sum":
+                nodes += self._with_rounded_terms(node, self._source.input_types(original))
             for index, dtype in enumerate(() if is_call else self._source.input_types(node)):
                 if dtype in _WIDER:
                     name = f"{node.name}/narrow_{index}"
@@ -101,7 +103,7 @@ class _Widener:
                     names[tensor] = f"{nodes[-1].name}:0"
                 if self._rounds and _WIDER.get(before[index]) == _DOUBLE and error:
                     latest = names.get(tensor, tensor)
-                    nodes += self._rounded(node, error, latest, index, before[index])
+                    nodes += self._rounded(node, error, latest, f"rounded_{index}", before[index])
                     names[tensor] = f"{nodes[-1].name}:0"
         return nodes, names
 
@@ -122,12 +124,21 @@ class _Widener:
             node if node.op in CALLS | LOOPS | BRANCHES or _has_kernel(node) else copied(original)
         )
 
-    def _rounded(self, node: Any, error: str, tensor: str, index: int, dtype: int) -> list[Any]:
+    def _with_rounded_terms(self, node: Any, dtypes: Sequence[int]) -> list[Any]:
+        """Round a sum's first operand too: terms that cancel in one order need not in another."""
+        for index, dtype in enumerate(dtypes):
+            if _WIDER.get(dtype) == _DOUBLE:
+                added = self._rounded(node, "term", node.input[index], "terms", dtype)
+                node.input[index] = f"{added[-1].name}:0"
+                return added
+        return []
+
+    def _rounded(self, node: Any, error: str, tensor: str, suffix: str, dtype: int) -> list[Any]:
         function = _rounding(error, dtype, node.op.startswith(_EXACT_IF_THEY_CAN))
         name = function.signature.name
         if name not in self.library.functions:
             self.library.functions[name] = Library([function])[name]
-        rounded = f"{node.name}/rounded_{index}"
+        rounded = f"{node.name}/{suffix}"
         seed = constant(f"{rounded}/seed", np.float64(zlib.crc32(rounded.encode()) / 2**32))
         seed.input.append(f"^{graphs.producer(tensor)}")  # It joins a loop of TensorFlow 1.
         return [seed, new_node(rounded, name, [tensor, f"{seed.name}:0"])]
@@ -157,14 +168,16 @@ def _rounding(kind: str, dtype: int, keeps_exact: bool) -> Any:
 
     def add_error(x: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
         finite = tf.where(tf.math.is_finite(x), tf.abs(x), tf.zeros_like(x))
-        scale = finite + {"relative": 0.0, "absolute": 0.125, "sum": tf.reduce_mean(finite)}[kind]
+        scale = finite + {"absolute": 0.125, "sum": tf.reduce_mean(finite)}.get(kind, 0.0)
         drawn = tf.raw_ops.RandomUniform(shape=tf.shape(x), dtype=tf.float64, seed=1, seed2=1)
         error = (2 * tf.math.floormod(drawn + offset, 1.0) - 1) * size * scale
         if kind == "absolute":  # Softplus may reach 0, and never goes below.
             error = tf.where(x * (x + error) < 0, -x, error)
         # A sum is exact only if its digits also fit beside its larger terms.
         held = tf.abs(x) + tf.round(tf.reduce_mean(finite)) if kind == "sum" else x
-        is_exact = tf.cast(tf.cast(held, narrow), tf.float64) == held
+        # Terms of a few digits add up exactly in any order.
+        fits = tf.bfloat16 if kind == "term" else narrow
+        is_exact = tf.cast(tf.cast(held, fits), tf.float64) == held
         return tf.where(is_exact, x, x + error) if keeps_exact else x + error
 
     specs = [tf.TensorSpec(None, tf.float64), tf.TensorSpec((), tf.float64)]
