@@ -35,7 +35,6 @@ nav:
   - Getting started:
       - install.md
       - glossary.md
-      - troubleshooting.md
   - Testing kernels:
       - tutorial.md
       - conformance.md

@@ -1,15 +1,18 @@
 """How many planted wrong rewrites `opdock conform --chains` catches, and after how many chains.
 
 The test runtime is a Session with its optimizer off. With nothing planted, it is the control.
+The result is written into docs/performance.md.
 """
 
 import functools
 import statistics
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import click
 import tensorflow as tf
+from harness import PAGE, replace_figures
 from wrong_rewrites import REWRITES, Rewrite
 
 import opdock
@@ -113,11 +116,14 @@ def main(chains: int, seeds: int) -> None:
     for name in REWRITES:
         click.echo(f"{name:48}" + "".join(f"{took.get(name, 'missed'):>8}" for took, _ in runs))
     counts = [count for took, _ in runs for count in took.values()]
-    click.echo(
-        f"Caught {len(counts)} of {len(REWRITES) * seeds}, after a median of "
+    summary = (
+        f"With `--chains {chains} --seeds {seeds}`, chains caught **{len(counts)} of "
+        f"{len(REWRITES) * seeds}** planted rewrites, after a median of "
         f"{statistics.median(counts):.0f} chains. With nothing planted, "
         f"{sum(alarms for _, alarms in runs)} of {chains * seeds} chains failed."
     )
+    click.echo(summary)
+    replace_figures(PAGE, "rewrites", textwrap.fill(summary, 100))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
 """A benchmark's rows: our time as a ratio to a peer measured in the same run."""
 
+import re
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from opdock_conformance.timing import Quartiles
+
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
 
 @dataclass(frozen=True)
@@ -48,3 +52,12 @@ def show(rows: Iterable[Row]) -> None:
     for row in rows:
         spread = f"{row.low:.2f} to {row.high:.2f}"
         print(f"{row.work}: {row.ratio:.2f} x {row.peer} ({spread}) {row.detail}", flush=True)
+
+
+def replace_figures(page: Path, name: str, figures: str) -> None:
+    """Rewrite what stands between the page's comments of that name."""
+    marked = re.compile(rf"(?s)(<!-- {name} -->\n).*(<!-- /{name} -->)")
+    text, count = marked.subn(lambda m: f"{m[1]}\n{figures}\n\n{m[2]}", page.read_text())
+    if not count:
+        raise SystemExit(f"{page} lacks the lines <!-- {name} --> and <!-- /{name} -->")
+    page.write_text(text)

@@ -7,7 +7,7 @@ caught if a check of shapes, values or gradients fails, and the unchanged kernel
 the same way.
 
 It gives two figures: of all mutants, and without those for which `equivalents.py` has a reason why
-they compute the same as the kernel.
+they compute the same as the kernel. It writes them into docs/performance.md.
 """
 
 import argparse
@@ -15,10 +15,12 @@ import collections
 import functools
 import multiprocessing
 import sys
+import textwrap
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass
 
 from equivalents import why_equivalent
+from harness import PAGE, replace_figures
 from mutants import Function, Mutant, mutants
 
 import opdock
@@ -163,10 +165,23 @@ def report(outcomes: list[Outcome], crashed: list[str]) -> str:
     return "\n".join([*lines, f"ops: {len(ops)}"])
 
 
+def summary(outcomes: list[Outcome], options: str) -> str:
+    judged = [outcome for outcome in outcomes if not outcome.equivalent_because]
+    caught, ops = sum(outcome.is_caught for outcome in judged), {o.op for o in outcomes}
+    text = (
+        f"In {len(ops)} ops, the kit caught **{caught} of all {len(outcomes)} mutants "
+        f"({caught / len(outcomes):.1%}), and {caught} of the {len(judged)} that are not excused "
+        f"({caught / len(judged):.1%})**."
+    )
+    return textwrap.fill(text, 100) + (f"\nThe options were `{options}`." if options else "")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plugin", action="append", choices=PLUGINS)
     parser.add_argument("--every", type=int, default=1, help="take only every Nth op")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    print(report(*measure(arguments.plugin or list(PLUGINS), arguments.every, arguments.seed)))
+    outcomes, crashed = measure(arguments.plugin or list(PLUGINS), arguments.every, arguments.seed)
+    print(report(outcomes, crashed))
+    replace_figures(PAGE, "mutants", summary(outcomes, " ".join(sys.argv[1:])))

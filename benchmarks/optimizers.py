@@ -2,29 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import torch
-from harness import Row, compare, show
+from harness import Row, compare, geometric_mean, show
 
 import opdock
 from opdock_conformance.timing import interleave
 from opdock_optimizers import ResourceApplyAdamWithAmsgrad, ResourceSparseApplyAdagrad
 from opdock_optimizers.fused import FUSE_FROM
 
-PARAMETERS = 4_000_000
+PARAMETERS, EAGER_SIZES = 4_000_000, (1_200_000, 3_000_000, 10_000_000)
 SMALL_TABLE, LARGE_TABLE, WIDTH, INDICES = 100_000, 10_000_000, 8, 1024
 
 Step = Callable[[], object]
 
 
-def amsgrad(kernel: str, grad: np.ndarray, jit_compile: bool) -> Step:
+def amsgrad(kernel: str, grad: np.ndarray, trace: Callable[..., Any] = tf.function) -> Step:
     op = ResourceApplyAdamWithAmsgrad().using(kernel)
-    slots = {name: tf.Variable(tf.zeros(PARAMETERS)) for name in ("var", "m", "v", "vhat")}
+    slots = {name: tf.Variable(tf.zeros(grad.shape)) for name in ("var", "m", "v", "vhat")}
     scalars = {"beta1_power": 0.9, "beta2_power": 0.999, "beta1": 0.9, "beta2": 0.999}
 
-    @tf.function(jit_compile=jit_compile)
+    @trace
     def step(grad: tf.Tensor) -> None:
         op.call(**slots, **scalars, lr=1e-3, epsilon=1e-8, grad=grad)
 
@@ -33,7 +34,7 @@ def amsgrad(kernel: str, grad: np.ndarray, jit_compile: bool) -> Step:
 
 
 def fused_adam(grad: np.ndarray) -> Step:
-    parameter = torch.zeros(PARAMETERS, requires_grad=True)
+    parameter = torch.zeros(grad.shape, requires_grad=True)
     parameter.grad = torch.tensor(grad)
     return torch.optim.Adam([parameter], amsgrad=True, fused=True).step
 
@@ -42,9 +43,9 @@ def dense_rows() -> Iterator[Row]:
     grad = np.random.default_rng(0).standard_normal(PARAMETERS, np.float32)
     seconds = interleave(
         {
-            "fused": amsgrad("fused", grad, jit_compile=False),
-            "portable": amsgrad("portable", grad, jit_compile=True),
-            "native": amsgrad("native", grad, jit_compile=False),
+            "fused": amsgrad("fused", grad),
+            "portable": amsgrad("portable", grad, tf.function(jit_compile=True)),
+            "native": amsgrad("native", grad),
             "torch": fused_adam(grad),
         }
     )
@@ -55,7 +56,19 @@ def dense_rows() -> Iterator[Row]:
     ):
         work = f"AMSGrad, 4 million parameters, {label}"
         ours, theirs = seconds[kernel], seconds["torch"]
-        yield compare(work, ours, "torch's fused Adam", theirs, headline=kernel == "fused")
+        yield compare(work, ours, "torch's fused Adam", theirs)
+
+
+def eager_row() -> Row:
+    rows = []
+    for size in EAGER_SIZES:
+        grad = np.random.default_rng(0).standard_normal(size, np.float32)
+        seconds = interleave(
+            {"fused": amsgrad("fused", grad, lambda step: step), "torch": fused_adam(grad)}
+        )
+        work = "AMSGrad, 1.2, 3 and 10 million parameters, eagerly, fused"
+        rows.append(compare(work, seconds["fused"], "torch's fused Adam", seconds["torch"], True))
+    return geometric_mean(rows)
 
 
 def default_rows() -> Iterator[Row]:
@@ -105,6 +118,7 @@ def sparse_rows() -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
+    yield eager_row()
     yield from dense_rows()
     yield from default_rows()
     yield from sparse_rows()

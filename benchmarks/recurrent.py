@@ -1,7 +1,7 @@
 """The recurrent kernels in a tf.function, against torch, ONNX Runtime, Keras and TensorFlow."""
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -21,6 +21,7 @@ from harness import Row, compare, geometric_mean, show
 from opdock_conformance.timing import interleave
 
 SIZES = [(100, 32, 128, 256), (200, 1, 64, 128), (50, 64, 512, 512)]
+ONE_SEQUENCE = [(100, 1, 32, 64), (200, 1, 64, 128), (100, 1, 256, 256)]
 PASSES = {False: "forward", True: "forward and backward"}
 PRODUCT = "a large matrix product"
 
@@ -38,9 +39,14 @@ CONTENDERS: Mapping[str, Callable[[Case], Step]] = {
 FUSED = "fused CudnnRNNV3"
 
 
-def rows_of(model: str, pairs: list[tuple[str, str]], **settings: object) -> Iterator[Row]:
+def rows_of(
+    model: str,
+    pairs: list[tuple[str, str]],
+    sizes: Sequence[tuple[int, int, int, int]] = SIZES,
+    **settings: object,
+) -> Iterator[Row]:
     """A row for each pair of our contender and a peer, as the mean over all sizes."""
-    cases = [Case(*size, **settings) for size in SIZES]
+    cases = [Case(*size, **settings) for size in sizes]
     names = dict.fromkeys(name for pair in pairs for name in pair)
     timed = [interleave({name: CONTENDERS[name](case) for name in names}) for case in cases]
     for ours, peer in pairs:
@@ -48,7 +54,7 @@ def rows_of(model: str, pairs: list[tuple[str, str]], **settings: object) -> Ite
         if peer == PRODUCT:
             yield efficiency(work, cases, timed, ours)
             continue
-        headline = ours == FUSED and peer != "Keras"
+        headline = ours == FUSED and peer != "Keras" and sizes is SIZES
         yield geometric_mean([compare(work, t[ours], peer, t[peer], headline) for t in timed])
 
 
@@ -81,6 +87,7 @@ def lstm_rows(training: bool) -> Iterator[Row]:
 
 def lstm_inference() -> Iterator[Row]:
     yield from lstm_rows(training=False)
+    yield from rows_of("LSTM at batch 1", [(FUSED, "torch"), (FUSED, "ONNX Runtime")], ONE_SEQUENCE)
 
 
 def lstm_training() -> Iterator[Row]:

@@ -16,14 +16,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import Row, show
+from harness import PAGE, Row, replace_figures, show
 
 HERE = Path(__file__).parent
 RESULTS = HERE / "results.json"
 README = HERE.parent / "README.md"
-PAGE = HERE.parent / "docs" / "performance.md"
 PLOT = HERE.parent / "docs" / "images" / "performance.svg"
-FIGURES = re.compile(r"(?s)(<!-- figures -->\n).*(<!-- /figures -->)")
 
 
 class Section(NamedTuple):
@@ -33,6 +31,8 @@ class Section(NamedTuple):
 
 
 SECTIONS = {
+    "kit": Section("The kit", "kit", "ops"),
+    "chains": Section("Chains", "kit", "chains"),
     "lstm_inference": Section("LSTM inference", "recurrent", "lstm_inference"),
     "lstm_training": Section("LSTM training", "recurrent", "lstm_training"),
     "gru": Section("GRU", "recurrent", "gru"),
@@ -87,20 +87,15 @@ def write_figures() -> None:
     rows = {name: [Row(**row) for row in results[name]["rows"]] for name in names}
     machines = dict.fromkeys(results[name]["machine"] for name in names)
     measured_on = f"Measured on {'; and on '.join(machines)}."
-    _replace_figures(PAGE, "\n\n".join([measured_on, *(_table(n, rows[n]) for n in names)]))
+    replace_figures(
+        PAGE, "figures", "\n\n".join([measured_on, *(_table(n, rows[n]) for n in names)])
+    )
 
     headlines = [row for name in names for row in rows[name] if row.headline]
     lines = ["| Work | Peer | Our time / the peer's |", "|---|---|---|"]
     lines += [f"| {row.work} | {row.peer} | {row.ratio:.2f} |" for row in headlines]
-    _replace_figures(README, "\n".join(lines))
+    replace_figures(README, "figures", "\n".join(lines))
     _plot(headlines)
-
-
-def _replace_figures(page: Path, figures: str) -> None:
-    text, count = FIGURES.subn(lambda m: f"{m[1]}\n{figures}\n\n{m[2]}", page.read_text())
-    if not count:
-        raise SystemExit(f"{page} lacks the lines <!-- figures --> and <!-- /figures -->")
-    page.write_text(text)
 
 
 def _machine() -> str:

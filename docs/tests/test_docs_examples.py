@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -40,3 +41,13 @@ def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
 def test_an_example_runs(script, capsys):
     runpy.run_path(str(script), run_name="__main__")
     assert capsys.readouterr().out
+
+
+def test_the_readme_shows_what_the_terminal_does():
+    pytest.importorskip("ai_edge_litert")
+    runpy.run_path(str(ROOT / "examples/save_detector.py"), run_name="__main__")
+    shown = re.search(r"^\$ (opdock .*)\n([^`].*\n)+", (ROOT / "README.md").read_text(), re.M)
+    command, *lines = shown[0].removeprefix("$ ").splitlines()
+    run = subprocess.run([sys.executable, "-m", *command.split()], capture_output=True, text=True)
+    assert run.returncode == 1
+    assert run.stdout.splitlines()[: len(lines)] == lines

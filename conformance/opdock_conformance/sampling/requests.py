@@ -29,7 +29,7 @@ LONG = 65_537
 _FEW_ROWS = 16
 _PAIRS_OF_INPUTS = 6
 _TRIES = 8
-"""For a call in which two inputs have one shape, where they may also broadcast."""
+"""For a call whose inputs have the shapes that a check needs, where they may also broadcast."""
 _SQUARE_SIZES = (3, 4, 8)
 """The later ones are for ops whose rules refuse the first."""
 
@@ -48,6 +48,8 @@ class Requests(RequestMaker):
         """For checks that can afford few cases. The first sets the most attributes."""
         first, *others = attributes.all_set(self._attr_values)
         head, *rest = self._with_attrs("traced", [first, self._defaults, *others, {}, {}, {}])
+        if not self.sampler.is_from_declaration:  # A generator may broadcast a single value.
+            head = min(self._with_attrs("traced", [first] * _TRIES), key=self._single_values)
         return [head, *self._without_inputs("traced")[:1], *rest]
 
     def shapes(self) -> list[Request]:
@@ -220,6 +222,13 @@ class Requests(RequestMaker):
     def known_large_sizes(self) -> list[Request]:
         """For a trace that knows that one size is past a vector's width."""
         return self._each_size_at("known sizes", VECTOR_SIZES[2] + 1)
+
+    def _single_values(self, request: Request) -> float:
+        """How many inputs have fewer than two values, and so would hide a mix-up of them."""
+        case = self.sampler.if_valid(request)
+        if case is None or case.optional_because:
+            return math.inf
+        return sum(array.size < 2 for array in case.arrays)
 
     def _call_with_like_inputs(self) -> tuple[Case | None, list[list[str]]]:
         """The first call of equal sizes that has such inputs, with their groups."""

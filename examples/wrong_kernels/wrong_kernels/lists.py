@@ -17,7 +17,7 @@ def sets_the_first_item(index: tf.Tensor, **arguments: Any) -> tf.Tensor:
     return tf.raw_ops.TensorListSetItem(index=0 * index, **arguments)
 
 
-@wrong("TensorListPopBack", "values.calls", rf"{IN_A_STEP}tensor has shape")
+@wrong("TensorListPopBack", "values.calls", rf"{IN_A_STEP}tensor ")
 def pops_and_keeps(input_handle: tf.Tensor, **arguments: Any) -> tuple[tf.Tensor, tf.Tensor]:
     """Gives the right item, and the list as it was."""
     return input_handle, tf.raw_ops.TensorListPopBack(input_handle=input_handle, **arguments).tensor

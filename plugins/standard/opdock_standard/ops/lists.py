@@ -223,7 +223,9 @@ def scan(
     places = rng.permutation(TURNS + 1) if op == "SetItem" else np.arange(TURNS)
     source, target = script.from_tensor(TURNS), script.reserve(len(places))
     before, turns = script.steps, []
-    for at, to in zip(rng.integers(TURNS, size=TURNS), places[:TURNS], strict=True):
+    reads = rng.permutation(TURNS)
+    reads[1] = reads[0]  # One item is read twice and one never, and no other order is alike.
+    for at, to in zip(reads, places[:TURNS], strict=True):
         script.steps = []
         target = script.set_item(target, to, (script.get_item(source, at), source.items[at]))
         turns.append(script.steps)
