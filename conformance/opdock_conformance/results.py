@@ -109,6 +109,8 @@ class Task(Identity):
     unsupported: bool = False
     stands_for_all_checks: bool = False
     """It is the one task for a dtype that the device lacks, so no filter of checks drops it."""
+    runs_alone: bool = False
+    """It looks for a race, which hardly shows while other workers keep the cores busy."""
     fault: str = ""
     """The name of its failure's fault, in place of one that is derived from the failure."""
 

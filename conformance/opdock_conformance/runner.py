@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -77,7 +78,9 @@ class Run:
     def complete(self, track: Tracker = lambda results, total: results) -> Report:
         """Run every task. After Ctrl-C or SIGTERM it gives a partial report."""
         with self.interruption.caught():
-            for _ in track(self.results(self.tasks), len(self.tasks)):
+            # A model or a chain has a result for each piece that fails.
+            of_tasks = itertools.groupby(self.results(self.tasks), lambda result: result.task_id)
+            for _ in track((next(results) for _, results in of_tasks), len(self.tasks)):
                 pass
         return self.report(self.tasks)
 

@@ -16,7 +16,7 @@ from opdock_conformance.messages import Assignment, Evidence, Plan, Setup
 from opdock_conformance.options import Options
 from opdock_conformance.reports import junit, notes, terminal
 from opdock_conformance.reports.scoreboard import board
-from opdock_conformance.results import DeclaredTolerance, Detail
+from opdock_conformance.results import DeclaredTolerance, Detail, Task
 from opdock_conformance.sampling.cases import Case
 from opdock_conformance.scripts.writing import ScriptFolder
 from opdock_conformance.workers import launcher
@@ -234,10 +234,23 @@ def test_another_tools_file_is_refused_at_its_first_error(tmp_path):
     assert raised.value.error_count() < 20
 
 
+def assignment(op, check="values", dtype="float32", kernel="native", **fields):
+    names = {"op": op, "kernel": kernel, "backend": "cpu", "dtype": dtype, "check": check}
+    return Assignment(Task(id="/".join(names.values()), plugin="acme", **names, **fields))
+
+
+def test_a_search_for_races_waits_until_the_other_workers_are_idle():
+    race, other = assignment("Abs", "values.threads", runs_alone=True), assignment("Qr")
+    schedule = Schedule([race, other], workers=2)
+    assert schedule.next_for(0) == other
+    assert schedule.next_for(1, others_are_busy=True) is None
+    assert schedule.next_for(0) == race
+
+
 def test_a_worker_keeps_a_kernel_until_another_is_idle():
     def tasks(op, *dtypes):
         checks = ("shapes", "values")
-        return [Assignment(result("passed", op, c, dtype)) for dtype in dtypes for c in checks]
+        return [assignment(op, c, dtype) for dtype in dtypes for c in checks]
 
     short, long = tasks("Abs", "int8"), tasks("Qr", "float16", "float32", "float64")
     schedule = Schedule(short + long, workers=2)
@@ -248,7 +261,7 @@ def test_a_worker_keeps_a_kernel_until_another_is_idle():
 
 def test_kernels_that_may_share_compiled_code_do_not_start_together():
     def task(op, kernel):
-        return Assignment(result("passed", op).changed(kernel=kernel))
+        return assignment(op, kernel=kernel)
 
     tasks = [task("LstmV1", "fused"), task("LstmV2", "fused"), task("LstmV1", "portable")]
     schedule = Schedule(tasks, workers=2)

@@ -32,7 +32,7 @@ REPEAT_TURNS = (1, 1, 0, 1, 0, 0, 1, 1, 0, 0, 1, 0)
 """Which of two sets of data each later call gets. An allocator's cycle must not match the order."""
 RACE_RUNS = range(4, 1000)
 RACE_SECONDS = 0.4
-"""Threads seldom meet on a busy machine, so a quick call is repeated for this long."""
+"""Threads seldom meet, so a quick call is repeated for this long."""
 RACE_SECONDS_OF_TENSORFLOW = 0.01
 """Its hundreds of kernels would take minutes otherwise."""
 
@@ -143,8 +143,8 @@ def _judge_each_outcome(
     first = eager(feed.anew(), upstream)
     judge(first)
     differing: list[tuple[float, Observation]] = []
-    is_stock = subject.kernel.is_native and hasattr(tf.raw_ops, subject.schema.name)
-    seconds = RACE_SECONDS_OF_TENSORFLOW if is_stock else RACE_SECONDS * subject.spec.effort**2
+    own_seconds = RACE_SECONDS * subject.spec.effort**2
+    seconds = RACE_SECONDS_OF_TENSORFLOW if subject.is_stock else own_seconds
     content = _content(first)
     end = time.monotonic() + seconds * (3 if subject.budget.is_ample else 1)
     for run in range(1, RACE_RUNS.stop):

@@ -29,6 +29,7 @@ class CheckSpec:
     """A further limit in the quick profile for a runtime, whose conversions are slow."""
     traces: bool = False
     """A trace costs as much as a hundred eager cases, so such a check runs few."""
+    seeks_races: bool = False
     may_be_empty: bool = False
     """The op may allow none of its cases. It is then skipped."""
     split: Callable[[Subject, Case], Iterable[Case]] | None = None

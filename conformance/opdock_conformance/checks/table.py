@@ -237,7 +237,8 @@ _OF_RESULTS = [
     _if_allowed("values.sizes", values.right_results, _requests("vector_sizes"), reach=EVERY_DTYPE),
     _if_allowed("values.long", values.right_results, sums.long,
                 reach=_where_a_length_matters, on_runtimes=EVERY_DTYPE),
-    _if_allowed("values.threads", calls.without_races, _requests("threaded"), on_runtimes=None),
+    _if_allowed("values.threads", calls.without_races, _requests("threaded"),
+                on_runtimes=None, seeks_races=True),
     CheckSpec("values.random", randomness.follows_its_seed, _requests("vector_sizes"),
               when=_is_random, reach=EVERY_TYPE),
 
@@ -256,7 +257,7 @@ _OF_BEHAVIOUR = [
                 when=_has_like_inputs),
     CheckSpec("gradients.repeat", calls.second_backward_pass, _FEW, when=_has_gradients),
     _if_allowed("gradients.threads", calls.gradients_without_races, _requests("threaded", stop=2),
-                when=_has_gradients, reach=_unless_a_wrapper),
+                when=_has_gradients, reach=_unless_a_wrapper, seeks_races=True),
     _if_allowed("gradients.second_order", derivatives.of_second_order, _requests("derivatives"),
                 when=_has_derivatives, reach=_unless_a_wrapper),
     _if_allowed("gradients.forward_mode", derivatives.in_forward_mode, _requests("derivatives"),

@@ -78,7 +78,8 @@ class TaskLister:
         examples = [example for example, _ in self._known.examples(kernel.op_name)]
         for check in checks_for(subject).values():
             if check.reaches(subject) or any(is_for(e, subject, check) for e in examples):
-                yield self._task(kernel, site, variant, check.id, **skip)
+                alone = check.seeks_races and not (subject.is_stock or kernel.is_wrapper)
+                yield self._task(kernel, site, variant, check.id, runs_alone=alone, **skip)
 
     def _lacking(self, kernel: Kernel, site: Site) -> Iterator[Task]:
         """A skipped task for each dtype that TensorFlow's CPU kernel has and this device lacks."""
@@ -103,7 +104,9 @@ class TaskLister:
         chosen = registry.explain(op, site.backend.name, value_of_t, name=kernel.name, eager=True)
         return chosen.winner is kernel
 
-    def _task(self, kernel: Kernel, site: Site, variant: Variant, check: str, **skip: Any) -> Task:
+    def _task(
+        self, kernel: Kernel, site: Site, variant: Variant, check: str, **fields: Any
+    ) -> Task:
         op = kernel.op_name
         return Task(
             id="/".join([op, kernel.name, site.backend.name, variant.name, check]),
@@ -116,5 +119,5 @@ class TaskLister:
             types=dict(variant.types),
             check=check,
             device=site.device,
-            **skip,
+            **fields,
         )

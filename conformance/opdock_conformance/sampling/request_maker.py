@@ -32,6 +32,7 @@ _ELEMENTS_OF_TWO = 120_000
 _CHEAP_ELEMENTS = 50_000
 """Past this, the sizes that a case is not about are cut to the smallest."""
 _LONG_ELEMENTS = 300_000
+_RETRIES = 6
 _ONE_AXIS_EVERY = 4
 """Most cases need two axes that could be confused. This often, one is enough."""
 
@@ -224,8 +225,11 @@ class RequestMaker:
     def _often_wide(self, purpose: str, count: int) -> Iterator[Request]:
         """Random ones, of which every other has an axis of `MANY_VALUES`."""
         for turn, request in enumerate(self.in_succession(purpose, count, max_rank=3)):
-            if turn % 2 == 0 and (sizes := self.size_count(request)):
-                request = with_size(request, sizes - 1 - turn // 2 % sizes, MANY_VALUES)
+            if turn % 2 == 0:
+                later = (replace(request, seed=request.seed + count * n) for n in range(_RETRIES))
+                request = next(filter(self.size_count, later), request)  # A scalar has no axis.
+                if sizes := self.size_count(request):
+                    request = with_size(request, sizes - 1 - turn // 2 % sizes, MANY_VALUES)
             yield request
 
 

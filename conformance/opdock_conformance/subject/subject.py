@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import numpy as np
+import tensorflow as tf
 
 from opdock import Array, Invocation, Kernel, Op, OpSpec, Registry, Schema, Tolerance, TypeAttr
 from opdock.extend import Arg
@@ -79,6 +80,11 @@ class Subject:
     def is_plain_node(self) -> bool:
         """Whether a call is one node of TensorFlow's own, with nothing of opdock around it."""
         return self.kernel.is_native and not self.is_declared
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether it is the registered kernel of one of TensorFlow's own ops."""
+        return self.kernel.is_native and hasattr(tf.raw_ops, self.schema.name)
 
     # Dtypes.
 

@@ -74,7 +74,7 @@ class Pool:
         jobs: dict[int, _Job] = {}
 
         def start_next(number: int) -> None:
-            if assignment := schedule.next_for(number):
+            if assignment := schedule.next_for(number, others_are_busy=bool(jobs)):
                 self._worker(number).send(assignment)
                 jobs[number] = _Job(assignment)
 

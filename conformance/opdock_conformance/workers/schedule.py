@@ -14,18 +14,22 @@ class Schedule:
 
     def __init__(self, assignments: Sequence[Assignment], workers: int) -> None:
         groups = collections.defaultdict(list)
+        self._alone = collections.deque(each for each in assignments if each.task.runs_alone)
         for assignment in assignments:
-            groups[assignment.task.op, assignment.task.kernel].append(assignment)
+            if not assignment.task.runs_alone:
+                groups[assignment.task.op, assignment.task.kernel].append(assignment)
         # A long group at the end would keep one worker busy alone.
         longest_first = sorted(groups.values(), key=_cost, reverse=True)
         self._waiting = collections.deque(_one_of_each_kind_first(longest_first))
         self._queues: list[list[Assignment]] = [[] for _ in range(workers)]
 
-    def next_for(self, worker: int) -> Assignment | None:
+    def next_for(self, worker: int, others_are_busy: bool = False) -> Assignment | None:
         queue = self._queues[worker]
         if not queue:
             queue += self._waiting.popleft() if self._waiting else self._take_from_busiest()
-        return queue.pop(0) if queue else None
+        if queue:
+            return queue.pop(0)
+        return self._alone.popleft() if self._alone and not others_are_busy else None
 
     def _take_from_busiest(self) -> list[Assignment]:
         """The later half of the longest queue, cut between dtypes or else between families."""

@@ -46,7 +46,7 @@ def tanh_for_relu(*, rnn_mode: str, **call: Any) -> Any:
     return portable(RNN, rnn_mode=rnn_mode.replace("relu", "tanh"), **call)
 
 
-@wrong(RNN, "values", differs("output"))
+@wrong(RNN, "values.sizes", differs("output"))
 def third_layer_starts_from_the_seconds_state(*, input_h: Tensor, **call: Any) -> Any:
     if call["direction"] == "unidirectional":
         input_h = tf.gather(input_h, tf.minimum(tf.range(tf.shape(input_h)[0]), 1))

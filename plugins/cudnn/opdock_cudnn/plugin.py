@@ -30,7 +30,14 @@ _TO_CANONICAL = (params.CudnnRNNParamsToCanonical, params.CudnnRNNParamsToCanoni
 _TO_PARAMS = (params.CudnnRNNCanonicalToParams, params.CudnnRNNCanonicalToParamsV2)
 
 # Each step and layer adds to a trace, and the size of the buffer follows from the other sizes.
-_LARGEST = {"time": 17, "layers": 3, "units": 65, "batch": 1031, "features": 1031, "params_size": 1}
+_LARGEST = {
+    "time": 17,
+    "layers": samples.MANY_LAYERS,
+    "units": 65,
+    "batch": 1031,
+    "features": 1031,
+    "params_size": 1,
+}
 
 
 @hookimpl

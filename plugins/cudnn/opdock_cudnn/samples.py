@@ -9,7 +9,8 @@ from opdock_cudnn.geometry import Geometry
 
 _FORWARD_INPUTS = ("input", "input_h", "input_c", "params", "sequence_lengths")
 _FEW_STEPS, _MANY_STEPS = 3, 8
-_MANY_LAYERS = 16
+MANY_LAYERS = 9
+"""Only a check of large sizes asks for this many, and it always gets a third layer."""
 _LARGE = 5.0
 """Only saturating samples hold larger finite values."""
 
@@ -89,7 +90,7 @@ def _fitted(draft: Draft) -> Geometry:
     attrs, sizes = draft.attrs, draft.sizes
     # Each layer takes time, and a third is like the second.
     if sizes["layers"] > 2 and "layers" not in draft.given:
-        is_deep = draft.rng.random() < 0.15 or sizes["layers"] >= _MANY_LAYERS
+        is_deep = draft.rng.random() < 0.15 or sizes["layers"] >= MANY_LAYERS
         sizes["layers"] = 3 if is_deep else 2
     if 0 < sizes["units"] < attrs.get("num_proj", 0):
         sizes["units"] = attrs["num_proj"]
