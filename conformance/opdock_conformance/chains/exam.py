@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import tensorflow as tf
+
 from opdock import ChainNode, UnsupportedError
 from opdock.extend.models import producer
 from opdock.extend.testing import Request
@@ -113,5 +115,25 @@ def _nodes(piece: Piece, reduction: Reduction) -> list[ChainNode]:
         count = len(operation.inputs)
         inputs = [cutter.values.get(tensor) for tensor in cutter.graph.nodes[name].input[:count]]
         sources = [graph.nodes[producer(tensor)].op for tensor in graph.nodes[name].input[:count]]
-        nodes.append(ChainNode(operation.type, attrs_of(operation), inputs, sources))
+        attrs = attrs_of(operation)
+        for attr, value in graph.nodes[name].attr.items():
+            if function := graph.library.functions.get(value.func.name):
+                attrs[attr] = _inner_nodes(function.nodes)
+        nodes.append(ChainNode(operation.type, attrs, inputs, sources))
     return nodes
+
+
+def _inner_nodes(nodes: Sequence[Any]) -> list[ChainNode]:
+    """Those of a loop's or a branch's function. Only their constant inputs are known."""
+    ops = {node.name: node.op for node in nodes}
+    constants = {n.name: tf.make_ndarray(n.attr["value"].tensor) for n in nodes if n.op == "Const"}
+    return [
+        ChainNode(
+            node.op,
+            {},
+            [constants.get(producer(tensor)) for tensor in node.input],
+            [ops.get(producer(tensor), "Placeholder") for tensor in node.input],
+        )
+        for node in nodes
+        if node.op != "Const"
+    ]

@@ -142,8 +142,9 @@ class RequestMaker:
             needed = 1 if (len(chosen) + 1) % _ONE_AXIS_EVERY == 0 else 2
             if len(chosen) < count and self.size_count(request) >= needed:
                 chosen.append(request)
-        others = sorted(candidates, key=lambda r: r in chosen) if len(chosen) < count else []
-        return [replace(request, distinct_sizes=True) for request in [*chosen, *others][:count]]
+        if len(chosen) < count:
+            chosen += sorted(candidates, key=lambda r: (r in chosen, -self.size_count(r)))
+        return [replace(request, distinct_sizes=True) for request in chosen[:count]]
 
     def _with_attrs(
         self, purpose: str, mixes: Iterable[Mapping[str, Any]], max_rank: int = Request.max_rank

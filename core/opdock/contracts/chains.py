@@ -82,6 +82,7 @@ class ChainNode(NamedTuple):
 
     op: str
     attrs: Mapping[str, Any]
+    """A function, such as a loop's `body`, is the list of its nodes."""
     inputs: Sequence[Any]
     """The arrays that it got in the call that failed. A list of tensors or a handle is None."""
     sources: Sequence[str]

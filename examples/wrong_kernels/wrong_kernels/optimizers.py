@@ -69,7 +69,7 @@ def sign_by_division(*, grad: Tensor, **call: Any) -> None:
     raw_ops.ResourceApplyAddSign(grad=grad / tf.abs(grad) * tf.abs(grad), **call)
 
 
-@wrong(SPARSE, "values", differs("var"))
+@wrong(SPARSE, "values", differs("var|accum"))
 def sums_duplicates(*, grad: Tensor, indices: Tensor, **call: Any) -> None:
     rows, groups = tf.unique(indices)
     sums = tf.math.unsorted_segment_sum(grad, groups, tf.size(rows))

@@ -68,6 +68,7 @@ _EMPTY_GRADIENT = Defect(
     tensor="gradient.w",
     max_error=math.inf,
     examples=[Example({"seq_len_max": 1}, check="gradients.empty", sizes=_NO_BATCH)],
+    strict=False,  # That memory may hold zeros.
 )
 
 
@@ -105,6 +106,7 @@ _UNINITIALISED = Defect(
     tensor="w_grad",
     max_error=math.inf,
     examples=[Example({"seq_len_max": 1}, check="shapes.empty", sizes=_NO_BATCH)],
+    strict=False,  # That memory may hold zeros.
 )
 _PEEPHOLES_TWICE = Defect(
     "it adds the peephole terms to cs_prev_grad twice",

@@ -53,12 +53,15 @@ DEFECTS = [
         of_a_rewrite(
             kernel,
             "The constants of two sums are added first, so a small one that guards a pole is lost.",
-            example("1 / ((1 - x) + 1e-10)", x=[0.5, 1]),
+            example(f"1 / (({difference}) + 1e-10)", x=[0.5, 1]),
             _absorbs_a_small_constant,
             failure="value infinity nan",
             dtype="float32",
         )
-        for kernel in ("native", "xla", "tflite", "onnxruntime")
+        for kernel, difference in (
+            *((kernel, "1 - x") for kernel in ("native", "xla", "onnxruntime")),
+            ("tflite", "x + -1"),
+        )
     ),
     *(
         of_a_rewrite(

@@ -6,6 +6,7 @@ import numpy as np
 
 from opdock import ChainNode
 from opdock_standard.chains.records import (
+    CONVOLUTIONS,
     GROWING_LIST,
     SUMS,
     Piece,
@@ -40,30 +41,32 @@ def _needs_its_epsilon(piece: Piece) -> bool:
     return _is_an_l2_norm(piece) and max([1e-12, *guards]) > 1e-5 * smallest
 
 
-def _follows_a_transpose(piece: Piece) -> bool:
-    """A product whose weights are on the left becomes a transposed one."""
-    products = piece.each(_PRODUCTS)
-    return piece.has("Transpose") or any(node.sources[0] == "Const" for node in products)
-
-
-def _has_a_scalar_on_the_left_of_a_transpose(piece: Piece) -> bool:
-    """A reciprocal becomes 1 / x."""
-    has_a_scalar = piece.has("Reciprocal") or any(
-        node.sources[0] == "Const" and np.ptp(node.inputs[0]) == 0
-        for node in piece.each("Sub RealDiv TruncateDiv FloorDiv FloorMod Pow")
+def _has_a_transpose(piece: Piece) -> bool:
+    """The converter adds one to an Einsum, a channels-first op, and weights on the left."""
+    return bool(piece.ops & {"Transpose", "Einsum"}) or any(
+        node.attrs.get("data_format") == "NCHW"
+        or (node.op in _PRODUCTS.split() and node.sources[0] == "Const")
+        for node in piece.nodes
     )
-    return _follows_a_transpose(piece) and has_a_scalar
 
 
-def _has_a_vector_on_the_left_of_a_transpose(piece: Piece) -> bool:
-    difference = piece.one("Sub")
-    is_a_vector = difference.sources[0] == "Const" and np.squeeze(difference.inputs[0]).ndim == 1
-    return _follows_a_transpose(piece) and len(piece.ops) == 2 and is_a_vector
+def _has_a_constant_on_the_left_of_a_transpose(piece: Piece) -> bool:
+    """A reciprocal becomes 1 / x."""
+    ordered = piece.each("Sub RealDiv TruncateDiv FloorDiv FloorMod Pow")
+    is_on_the_left = piece.has("Reciprocal") or any(n.sources[0] == "Const" for n in ordered)
+    return _has_a_transpose(piece) and is_on_the_left
 
 
 def _is_a_rectifier_after_a_product(piece: Piece) -> bool:
     is_of_two_inputs = "Const" not in piece.one("MatMul").sources
-    return piece.has_only("MatMul Maximum Minimum") and is_of_two_inputs and _takes_zeros(piece)
+    is_a_rectifier = piece.ops & {"Relu", "Relu6"} or _takes_zeros(piece)
+    has_no_more = piece.has_only("MatMul Maximum Minimum Relu Relu6")
+    return bool(is_of_two_inputs and is_a_rectifier and has_no_more)
+
+
+def _has_a_factor_of_zeros(piece: Piece) -> bool:
+    (node,) = piece.each("Mul FusedBatchNormV3")
+    return len(piece.nodes) == 1 and not constant_of(node).any()
 
 
 def _takes_zeros(piece: Piece) -> bool:
@@ -83,10 +86,12 @@ def _is_no_plain_dilation(piece: Piece) -> bool:
     return not (is_cropped_back and is_valid and (pads[:, 0] == block).all())
 
 
-def _adds_axes_before_a_product(piece: Piece) -> bool:
-    first = next(node for node in piece.each("Mul RealDiv AddV2 Sub") if "Const" in node.sources)
-    is_larger = constant_of(first).ndim > operand_of(first, "Const").ndim
-    return is_larger and bool(piece.one(_PRODUCTS, after=first.op))
+def _adds_axes_beside_a_product(piece: Piece) -> bool:
+    return bool(piece.one(f"{_PRODUCTS} {CONVOLUTIONS}")) and any(
+        constant_of(node).ndim > operand_of(node, "Const").ndim
+        for node in piece.each("Mul RealDiv AddV2 Sub")
+        if "Const" in node.sources
+    )
 
 
 DEFECTS = [
@@ -101,18 +106,10 @@ DEFECTS = [
         _needs_its_epsilon,
     ),
     _rewrite(
-        "Moving a transpose past a difference or a quotient swaps it, if a scalar is on the left.",
+        "Moving a transpose past a difference or a quotient swaps it, if a constant comes first.",
         example("1 - tf.transpose(x, [2, 1, 0])", x=ramp(2, 2, 2)),
-        _has_a_scalar_on_the_left_of_a_transpose,
+        _has_a_constant_on_the_left_of_a_transpose,
         failure="value nan infinity",
-    ),
-    _rewrite(
-        "Moving a transpose past a difference swaps it, if a constant per channel is on the left.",
-        example(
-            "np.float32([1, 2]).reshape(1, 2, 1, 1) - tf.transpose(x, [0, 3, 1, 2])",
-            x=ramp(2, 2, 2, 2),
-        ),
-        _has_a_vector_on_the_left_of_a_transpose,
     ),
     _rewrite(
         "A product whose inner size is 0 loses the bias that is fused with it.",
@@ -120,7 +117,7 @@ DEFECTS = [
         lambda piece: piece.one(SUMS, "MatMul") and piece.one("MatMul").inputs[0].size == 0,
     ),
     _rewrite(
-        "A product of two inputs loses the maximum with 0 that follows it.",
+        "A product of two inputs loses the rectifier that follows it.",
         example("tf.maximum(0.0, x @ y)", x=ramp(4, 4), y=-ramp(4, 4)),
         _is_a_rectifier_after_a_product,
     ),
@@ -131,12 +128,12 @@ DEFECTS = [
         failure="shape",
     ),
     _rewrite(
-        "A scalar that is subtracted from a transposed convolution becomes its bias, as it is.",
+        "A scalar that is added to a transposed convolution becomes its bias, and stays a scalar.",
         example(
             "tf.nn.conv2d_transpose(x, tf.ones([1, 1, 5, 1]), [1, 4, 4, 5], 2, 'SAME') - 0.5",
             x=ramp(1, 2, 2, 1),
         ),
-        lambda piece: constant_of(piece.one("Sub", after="Conv2DBackpropInput")).size == 1,
+        lambda piece: constant_of(piece.one(SUMS, after="Conv2DBackpropInput")).size == 1,
         failure="value nan infinity error",
     ),
     _rewrite(
@@ -146,9 +143,9 @@ DEFECTS = [
         failure="shape",
     ),
     _rewrite(
-        "A factor that adds axes is folded into the product after it, and those axes are lost.",
+        "A constant that adds axes is folded into a product beside it, and those axes are lost.",
         example("(x * [[[2.0]]]) @ tf.fill([4, 4], -0.5)", x=ramp(4, 4)),
-        _adds_axes_before_a_product,
+        _adds_axes_beside_a_product,
         failure="shape",
     ),
     _rewrite(
@@ -186,7 +183,7 @@ DEFECTS = [
     _rewrite(
         "A product with zeros becomes an empty constant, if a size is open.",
         example("x * 0.0", open_batch=True, x=ramp(1, 3)),
-        lambda piece: piece.ops == {"Mul"} and not constant_of(piece.one("Mul")).any(),
+        _has_a_factor_of_zeros,
         failure="shape error",
     ),
     _of_one_op(
@@ -195,6 +192,13 @@ DEFECTS = [
         example("x + tf.cast(tf.nn.leaky_relu(np.float64([-10])), tf.float32)", x=[3]),
         dtype="float64",
         when=lambda attrs, inputs: np.ptp(inputs["features"]) == 0,
+    ),
+    _of_one_op(
+        "Sin Cos",
+        "The sine and the cosine of a huge number can be anything.",
+        example("tf.sin(x)", x=[3.45e13]),
+        failure="value nan infinity",
+        when=lambda attrs, inputs: np.abs(inputs["x"]).max() > 1e7,
     ),
     _of_one_op(
         "Softplus",

@@ -2,22 +2,50 @@
 
 import numpy as np
 
-from opdock_standard.chains.records import GROWING_LIST, Piece, example, of_a_rewrite, of_one_op
-from opdock_standard.defects import only
+from opdock_standard.chains.records import (
+    GROWING_LIST,
+    Piece,
+    constant_of,
+    example,
+    of_a_rewrite,
+    of_one_op,
+    ramp,
+)
 
 
 def _outgrows_its_list(piece: Piece) -> bool:
     return piece.has("TensorListSetItem") and piece.one("TensorListReserve").inputs[1] <= 1
 
 
+def _strides_past_its_bound(piece: Piece) -> bool:
+    (loop,) = piece.nodes
+    (bound,) = (constant_of(node) for node in loop.attrs["cond"] if node.op == "Less")
+    sums = [node for node in loop.attrs["body"] if node.op == "AddV2" and "Const" in node.sources]
+    return any(step.dtype == np.int32 and step >= max(bound, 2) for step in map(constant_of, sums))
+
+
+def _has_huge_computed_logits(piece: Piece) -> bool:
+    """There a unit in the last place is more than an exponential can take."""
+    softmax = piece.one("Softmax LogSoftmax")
+    return len(piece.nodes) > 1 and np.abs(softmax.inputs[0]).max() > 2**29
+
+
 DEFECTS = [
     of_a_rewrite(
         "xla",
-        "After a loop of one trip whose stride passes the bound, the counter has its first value.",
+        "A loop whose stride is at least its bound makes one trip too few.",
         example("x + tf.while_loop(lambda i: i < 1, lambda i: [i + 2], [0])[0]", x=np.int32(0)),
-        lambda piece: piece.has("StatelessWhile Less") and len(piece.nodes) == 1,
-        dtype="int32",
-        max_error=only(lambda s: s.got in s.attrs["nodes"][0].inputs[2:3]),
+        _strides_past_its_bound,
+    ),
+    of_a_rewrite(
+        "xla",
+        "Softmax computes its logits twice, and rounds them in two ways, so huge ones give NaN.",
+        example(
+            "tf.nn.softmax(tf.transpose(tf.math.squared_difference(x, 2.73), [0, 2, 1]))",
+            x=ramp(1, 6, 6) * 2718.28,
+        ),
+        _has_huge_computed_logits,
+        failure="nan",
     ),
     of_a_rewrite(
         "xla",
