@@ -232,7 +232,7 @@ class Requests(RequestMaker):
 
     def _call_with_like_inputs(self) -> tuple[Case | None, list[list[str]]]:
         """The first call of equal sizes that has such inputs, with their groups."""
-        requests = self._with_attrs("alike", [self._defaults] * _TRIES, MODEST_RANK)
+        requests = self._with_attrs("alike", [self._defaults] * 2 * _TRIES, MODEST_RANK)
         for size, request in itertools.product(_SQUARE_SIZES, requests):
             case = self.sampler.if_valid(self.with_all_sizes(request, size))
             if case and (groups := self._like_inputs(case)):
