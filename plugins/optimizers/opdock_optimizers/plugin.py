@@ -8,6 +8,8 @@ _OPS: list[type[Op]] = [getattr(opdock_optimizers, name) for name in opdock_opti
 
 # Where TensorFlow's kernel is sound it is the better default: one node, under the variable's lock.
 _PORTABLE_PRIORITY = NATIVE_PRIORITY // 2
+# The other sparse kernels only hand a dense kernel's rule to the same code.
+_TESTS_THE_SPARSE_UPDATE = "ResourceSparseApplyMomentum"
 
 
 @hookimpl
@@ -38,6 +40,7 @@ def opdock_kernels() -> list[Kernel]:
             backends=("cpu", "gpu"),
             priority=_PORTABLE_PRIORITY,
             xla=True,
+            is_wrapper="Sparse" in name and name != _TESTS_THE_SPARSE_UPDATE,
         )
         for name in opdock_optimizers.__all__
     ]
