@@ -41,7 +41,19 @@ def _has_another_epsilon(piece: Piece) -> bool:
     return _is_a_layer_norm(piece) and not np.isclose(epsilon, 1e-3)
 
 
+def _broadcasts_a_moved_extreme(piece: Piece) -> bool:
+    is_behind_a_function = piece.one("Max Min").sources[0] != "Placeholder"
+    return is_behind_a_function and piece.stage == "Grappler's arithmetic_optimization"
+
+
 DEFECTS = [
+    of_a_rewrite(
+        "native",
+        "Grappler moves a rising function past Max, keeps its old shape, and drops a broadcast.",
+        example("tf.broadcast_to(tf.reduce_max(tf.sqrt(x), 1, True), [2, 2])", x=ramp(2, 2) + 3),
+        _broadcasts_a_moved_extreme,
+        failure="shape",
+    ),
     _with_onednn(
         "Grappler takes max(x, a * x) for a leaky ReLU also if a is above 1.",
         example("tf.maximum(x, 3 * x)", x=[-1, 2]),

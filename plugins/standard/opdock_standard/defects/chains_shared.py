@@ -73,7 +73,7 @@ DEFECTS = [
                 x=ramp(1, 2, 2, 1),
             ),
             _adds_a_constant_to_a_bias,
-            message="Must provide as many biases|Dimensions must be equal.*BiasAdd",
+            message="as many biases|bias must be 1-dim|Dimensions must be equal.*BiasAdd",
         )
         for kernel in ("native", "onnxruntime")
     ),
