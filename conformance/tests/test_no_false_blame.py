@@ -1,5 +1,7 @@
 """Kernels that differ from the CPU's as a device's may are passed, and their neighbours are not."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,11 +11,13 @@ from opdock import Kernel, Tolerance
 from opdock.extend.testing import Request
 from opdock.testing import Draw
 from opdock_conformance.checks.values import right_results
+from opdock_conformance.execution.feed import results
 from opdock_conformance.messages import Setup
 from opdock_conformance.options import Options
 from opdock_conformance.oracle.failures import Failure
 from opdock_conformance.oracle.outputs import check_results
 from opdock_conformance.oracle.reference import Oracle
+from opdock_conformance.sampling.cases import Case
 from opdock_conformance.subject.subjects import Subjects
 
 
@@ -131,3 +135,20 @@ def test_a_kernel_that_narrows_its_bounds_is_caught(statuses):
         return tf.raw_ops.StridedSlice(**narrow, **arguments)
 
     assert "failed" in statuses("StridedSlice", narrowing, "values.edges")
+
+
+@pytest.mark.parametrize(("factor", "is_right"), [(1, True), (1.01, False)])
+def test_a_rate_of_zero_may_cancel_the_old_average(factor, is_right):
+    registry = opdock.Registry(["optimizers"])
+    kernel = registry.resolve("ResourceApplyAdam", name="native")
+    subjects = Subjects(registry, Setup(Options()))
+    subject = subjects.subject(kernel, subjects.variants(kernel, "CPU")[0], "/device:CPU:0")
+    given = {"var": [0.93], "m": [0.26], "v": [1.3219017], "grad": [-0.00139], "beta2": 0}
+    given |= {"beta1_power": 0.45, "beta2_power": 0.33, "lr": 0.35, "beta1": 0.58, "epsilon": 0.2}
+    inputs = {name: np.asarray(value, np.float32) for name, value in given.items()}
+    case = Case(Request(0, filled={"beta2": 0.0}), inputs=inputs)
+    got = results(subject, case)
+    oracle = Oracle(subject, case)
+    assert abs(got["var"] - oracle.expected["var"]) > 1e-5
+    with contextlib.nullcontext() if is_right else pytest.raises(Failure):
+        check_results(oracle, {**got, "var": got["var"] * np.float32(factor)})

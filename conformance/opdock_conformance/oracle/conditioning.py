@@ -33,10 +33,7 @@ def allowed_by_conditioning(
     with np.errstate(all="ignore"):
         for trial in range(NUDGES):
             rng = oracle.case.rng(200 + trial)
-            nudged = {
-                name: array * (1 + step * rng.uniform(0.5, 1, array.shape) * _signs(rng, array))
-                for name, array in moved.items()
-            }
+            nudged = {name: _nudged(rng, array, step) for name, array in moved.items()}
             change = np.abs(np.ma.filled(oracle.evaluate(nudged)[label], 0) - centre)
             move = np.maximum(move, np.nan_to_num(change, nan=np.inf))
         largest = numbers.float_format(dtype).largest
@@ -59,6 +56,12 @@ def magnified_rounding(oracle: Oracle, dtype: str) -> float:
         return 0.0
     sizes = sorted(max(_largest(array), 1.0) for array in oracle.inexact_inputs.values())
     return min(numbers.epsilon(dtype), numbers.epsilon("float32")) / 2 * math.prod(sizes[-2:])
+
+
+def zero_settings(oracle: Oracle) -> dict[str, Array]:
+    """The scalars of 0 that a check has set. A formula with `1 - rate` rounds them as it does 1."""
+    inputs, filled = oracle.inexact_inputs.items(), oracle.case.request.filled
+    return {name: array for name, array in inputs if name in filled and _is_a_zero_setting(array)}
 
 
 def integers_as_numbers(oracle: Oracle, label: str) -> dict[str, Array]:
@@ -100,5 +103,12 @@ def _largest(array: Array) -> float:
     return float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
-def _signs(rng: np.random.Generator, array: Array) -> Array:
-    return np.asarray(rng.choice([-1, 1], array.shape))
+def _nudged(rng: np.random.Generator, array: Array, step: float) -> Array:
+    steps = step * rng.uniform(0.5, 1, array.shape)
+    if _is_a_zero_setting(array):
+        return np.asarray(array + steps)
+    return np.asarray(array * (1 + steps * rng.choice([-1, 1], array.shape)))
+
+
+def _is_a_zero_setting(array: Array) -> bool:
+    return bool(array.ndim == 0 and array == 0)

@@ -15,6 +15,7 @@ from opdock_conformance.oracle.conditioning import (
     allowed_by_conditioning,
     integers_as_numbers,
     magnified_rounding,
+    zero_settings,
 )
 from opdock_conformance.oracle.failures import Failure, KitError, raise_first
 from opdock_conformance.oracle.reference import Oracle
@@ -126,8 +127,8 @@ def _rounded_inputs(oracle: Oracle, label: str, comparison: Comparison) -> Obser
     is_far = (drawn == "rows" and type(comparison) is not Comparison) or (
         drawn in ("sweep", "large") and comparison.slack
     )
-    integers = integers_as_numbers(oracle, label) if comparison.slack else {}
-    return {**oracle.inexact_inputs, **integers} if is_far else integers
+    always = integers_as_numbers(oracle, label) | zero_settings(oracle) if comparison.slack else {}
+    return {**oracle.inexact_inputs, **always} if is_far else always
 
 
 def _rounding_of(moved: Observation, oracle: Oracle, dtype: str, comparison: Comparison) -> float:
