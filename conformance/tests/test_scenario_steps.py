@@ -80,3 +80,15 @@ def test_an_output_of_no_earlier_step_is_the_scenarios_fault(run):
     stray = Scenario("stray", lambda rng: [Step("Neg", {}, {"x": elsewhere.output("y")})])
     with pytest.raises(KitError, match="expected an output that an earlier step gave"):
         run(OpSpec("Neg", scenarios=[stray]), "state.stray")
+
+
+def test_a_scenario_is_unsupported_where_another_of_its_ops_has_no_kernel(examine, plugin_of):
+    def steps(rng):
+        x = np.float32([1, 2])
+        summed = Step("CrossReplicaSum", {}, {"input": x, "group_assignment": np.int32([[0]])})
+        return [summed, Step("Neg", {}, {"x": summed.output("output")}, {"y": -x})]
+
+    spec = OpSpec("Neg", scenarios=[Scenario("after_a_sum", steps)])
+    registry = opdock.Registry([plugin_of(specs=[spec])])
+    (evidence,) = examine(registry, op="Neg", dtype="float32", check="state.after_a_sum")
+    assert evidence.result.unsupported and "needs CrossReplicaSum" in evidence.result.message

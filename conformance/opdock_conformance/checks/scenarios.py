@@ -104,6 +104,8 @@ def _types_in(subject: Subject, step: Step) -> frozenset[tuple[str, str]]:
     schema = subject.registry.op(step.op).schema
     arrays = ((name, v) for name, v in step.inputs.items() if isinstance(v, np.ndarray))
     implied = {schema.input_args[name].dtype: numbers.name_of(v.dtype) for name, v in arrays}
+    # An array holds quantized numbers as plain integers.
+    implied |= {k: t for k, t in subject.all_types.items() if t in numbers.QUANTIZED_DTYPES}
     named = {name: value for name, value in step.attrs.items() if isinstance(value, str)}
     return frozenset((implied | named).items())
 
@@ -112,7 +114,8 @@ def _can_run(subject: Subject, op: str, types: Mapping[str, str]) -> bool:
     """Another op's missing kernel is no fault of this one. A declared op's builder says so too."""
     registry, name = subject.registry, subject.kernel.name
     is_replaced = any(k.name == name and not k.is_native for k in registry.kernels(op))
-    if is_replaced or registry.declaration(op) or subject.kernel.is_runtime:
+    is_declared = any(declared.schema.name == op for declared in registry.ops())
+    if is_replaced or is_declared or subject.kernel.is_runtime:
         return True
     return _table_of(op).has_kernel(op, parse_device(subject.device).device_type, types)
 

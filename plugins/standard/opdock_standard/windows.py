@@ -120,6 +120,8 @@ class Windows:
 
 def draw_format(draw: Draw, rank: int = 2, is_optional: bool = True) -> str:
     """A data format for `rank` spatial axes. Many of the CPU's kernels refuse channels first."""
+    if draw.dtype == "qint8":  # As TensorFlow's GPU kernels do.
+        draw.optional("the kernel takes qint8 only in the format NCHW_VECT_C")
     if not draw.boolean(0.2 if is_optional else 0.5):
         return _CHANNELS_LAST[rank]
     if is_optional:

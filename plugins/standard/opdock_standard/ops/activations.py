@@ -8,7 +8,17 @@ import numpy as np
 import scipy
 
 from opdock import Array
-from opdock.testing import EXACT, WIDE, Ulps, epsilon, same_shape, unary, with_arguments
+from opdock.testing import (
+    EXACT,
+    WIDE,
+    Draw,
+    Sample,
+    Ulps,
+    epsilon,
+    same_shape,
+    unary,
+    with_arguments,
+)
 from opdock_standard.arithmetic import (
     AWAY_FROM_ZERO,
     COMPLEX_INFINITIES,
@@ -40,7 +50,15 @@ def softsign(features: Array) -> Array:
     return masked(features / (1 + np.abs(features)), np.isinf(features))
 
 
-family.add("Relu", lambda features: np.maximum(features, 0), unary(), EXACT)
+def features_to_rectify(draw: Draw) -> Sample:
+    """One tensor of rank 0 to 6. Values: the dtype's whole range, with NaN and infinities."""
+    sample = unary()(draw)
+    if draw.dtype == "qint8" and sample["features"].size % 4:  # As TensorFlow's GPU kernel does.
+        draw.optional("the kernel takes qint8 only in multiples of 4 elements")
+    return sample
+
+
+family.add("Relu", lambda features: np.maximum(features, 0), features_to_rectify, EXACT)
 family.add("Relu6", lambda features: np.clip(features, 0, 6), unary(AROUND_SIX), EXACT)
 family.add("Elu", elu, unary(), Ulps(4, within=(-1.0, math.inf)))
 family.add("Selu", lambda features: SELU_SCALE * elu(features, SELU_ALPHA), unary(), Ulps(4))
