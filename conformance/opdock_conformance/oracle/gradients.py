@@ -11,7 +11,6 @@ elements compared, and only a single element can fail the kernel.
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -30,7 +29,6 @@ FEW_ELEMENTS = 24
 """Up to this many, all elements are compared once a direction disagrees."""
 MANY_ELEMENTS = 10_000
 """From here on a run of the reference is slow, and a fault spoils too many elements to cancel."""
-SHORT_AXIS = 64
 SEARCHES = 3
 """How many suspect elements are looked for along one direction."""
 DIRECTION_MARGIN = 0.25
@@ -80,7 +78,7 @@ class TrueGradient:
             true = float(terms.sum())
             size_of_terms = TERMS_SHARE * float(np.abs(terms).sum())
             size = max(abs(true), self._typical, size_of_terms)
-            allowed = self._allowed(size) + self._left_by_cancelling(true)
+            allowed = self._allowed(size)
             if abs(got - true) <= allowed:
                 self._note_error(abs(got - true), size)
                 continue
@@ -238,14 +236,6 @@ class TrueGradient:
 
     def _allowed(self, size: float) -> float:
         return self._tolerance.atol + self._tolerance.rtol * size
-
-    def _left_by_cancelling(self, true: float) -> float:
-        """A gradient of 0 may be the difference of two long sums, as a softmax's of one key is."""
-        atol = self._tolerance.atol
-        if abs(true) > atol / 100 or numbers.is_low_precision(self._dtype):
-            return 0.0
-        longest = max((n for array in self.oracle.inputs.values() for n in array.shape), default=1)
-        return atol * max(math.sqrt(longest / SHORT_AXIS) - 1, 0)
 
     def unit(self, index: int) -> Array:
         direction = np.zeros(self._got.size)
