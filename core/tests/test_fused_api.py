@@ -17,6 +17,7 @@ from scipy.special import expit
 
 from opdock import Array, NoKernelError, PluginError, SchemaError, fused
 from opdock.fused import _cache, _fingerprint
+from opdock.runtime import _tf_private
 
 needs_variables = pytest.mark.skipif(
     bool(fused.unavailable(variables=True)), reason="TensorFlow lacks the symbols for variables"
@@ -129,6 +130,7 @@ def test_the_number_of_threads_follows_tensorflows_settings(monkeypatch):
     threads()  # The settings come after the kernel has been loaded.
     monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", "5")
     assert threads() == 5
+    monkeypatch.setattr(_tf_private, "has_runtime_started", lambda: False)  # Then it can be set.
     monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 3)
     assert threads() == 3
 

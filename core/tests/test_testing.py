@@ -162,10 +162,3 @@ def test_statistics_tell_a_right_generator_from_wrong_ones(spoil, says):
     assert_distributed("x", draws, scipy.stats.uniform(), open_above=True)
     with pytest.raises(AssertionError, match=says):
         assert_distributed("x", spoil(draws), scipy.stats.uniform(), open_above=True)
-
-
-def test_a_result_that_may_be_subnormal_within_its_tolerance_may_be_zero():
-    zero, expected = np.zeros(1, np.float32), np.array([1.19e-38])
-    assert_close("y", zero, expected, 1e-39)
-    with pytest.raises(AssertionError):
-        assert_close("y", zero, expected, 1e-41)

@@ -181,6 +181,5 @@ def _close_or_flushed(
     actual: Array, wanted: Array, rounded: Array, allowed: Array, limits: numbers.FloatFormat
 ) -> Array:
     is_close = (np.abs(actual - wanted) <= allowed) | (actual == rounded)
-    smallest_right = np.abs(wanted) - allowed
-    are_subnormal = np.maximum(smallest_right, np.abs(actual)) <= limits.smallest_normal
+    are_subnormal = np.maximum(np.abs(wanted), np.abs(actual)) <= limits.smallest_normal
     return np.asarray(is_close | (are_subnormal & (wanted != 0)))
