@@ -159,21 +159,26 @@ def report(outcomes: list[Outcome], crashed: list[str]) -> str:
     lines += [f"not measured, since a mutant crashed the process: {op}" for op in crashed]
     reasons = collections.Counter(filter(None, (o.equivalent_because for o in outcomes)))
     lines += [f"equivalent: {count} since {reason}" for reason, count in reasons.items()]
-    caught, ops = sum(outcome.is_caught for outcome in judged), {o.op for o in outcomes}
-    for which, count in (("all", len(outcomes)), ("not excused", len(judged))):
+    caught, not_excused, ops = _totals(outcomes)
+    for which, count in (("all", len(outcomes)), ("not excused", not_excused)):
         lines.append(f"caught of {which}: {caught} of {count} ({caught / count:.1%})")
-    return "\n".join([*lines, f"ops: {len(ops)}"])
+    return "\n".join([*lines, f"ops: {ops}"])
 
 
 def summary(outcomes: list[Outcome], options: str) -> str:
-    judged = [outcome for outcome in outcomes if not outcome.equivalent_because]
-    caught, ops = sum(outcome.is_caught for outcome in judged), {o.op for o in outcomes}
+    caught, not_excused, ops = _totals(outcomes)
     text = (
-        f"In {len(ops)} ops, the kit caught **{caught} of all {len(outcomes)} mutants "
-        f"({caught / len(outcomes):.1%}), and {caught} of the {len(judged)} that are not excused "
-        f"({caught / len(judged):.1%})**."
+        f"In {ops} ops, the kit caught **{caught} of all {len(outcomes)} mutants "
+        f"({caught / len(outcomes):.1%}), and {caught} of the {not_excused} that are not excused "
+        f"({caught / not_excused:.1%})**."
     )
     return textwrap.fill(text, 100) + (f"\nThe options were `{options}`." if options else "")
+
+
+def _totals(outcomes: list[Outcome]) -> tuple[int, int, int]:
+    """How many mutants were caught, how many are not excused, and in how many ops."""
+    judged = [outcome for outcome in outcomes if not outcome.equivalent_because]
+    return sum(outcome.is_caught for outcome in judged), len(judged), len({o.op for o in outcomes})
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ class TrueGradient:
         self._input = numbers.widen(oracle.inputs[label])
         # From here on a complex element counts as two real ones.
         self._got = numbers.widen(got).reshape(-1).view(np.float64)
-        self._finite_got = np.where(np.isfinite(self._got), self._got, 0)
+        self._is_finite = np.isfinite(self._got)
+        self._finite_got = np.where(self._is_finite, self._got, 0)
         self._typical = numbers.root_mean_square(self._got)
         self._dtype = numbers.name_of(got.dtype)
         self._largest = numbers.float_format(self._dtype).largest
@@ -59,7 +60,7 @@ class TrueGradient:
 
     def failures(self, name: str, only_not_finite: bool = False) -> Iterator[Failure]:
         """A wrong element that is not finite, and the worst of the others. More are too slow."""
-        not_finite = map(int, np.flatnonzero(~np.isfinite(self._got))[:FEW_ELEMENTS])
+        not_finite = map(int, np.flatnonzero(~self._is_finite)[:FEW_ELEMENTS])
         yield from itertools.islice(self._wrong_among(not_finite, name), 1)
         if not only_not_finite:
             yield from itertools.islice(self._wrong_among(self._suspects(), name), 1)
@@ -102,12 +103,12 @@ class TrueGradient:
         if self._typical and self._is_measurable and self._got.size < MANY_ELEMENTS:
             yield int(np.argmax(np.abs(self._finite_got)))
         for direction in self._directions():
-            direction = np.where(np.isfinite(self._got), direction, 0)
+            direction = np.where(self._is_finite, direction, 0)
             for _ in range(SEARCHES):
                 if not self._disagrees(direction):
                     break
                 if self._got.size <= FEW_ELEMENTS:
-                    finite = map(int, np.flatnonzero(np.isfinite(self._got)))
+                    finite = map(int, np.flatnonzero(self._is_finite))
                     yield from sorted(finite, key=lambda i: -abs(self._error_along(self.unit(i))))
                     return
                 index = self._bisect(direction)

@@ -49,7 +49,7 @@ class Requests(RequestMaker):
         first, *others = attributes.all_set(self._attr_values)
         head, *rest = self._with_attrs("traced", [first, self._defaults, *others, {}, {}, {}])
         if not self.sampler.is_from_declaration:  # A generator may broadcast a single value.
-            head = min(self._with_attrs("traced", [first] * _TRIES), key=self._single_values)
+            head = self._least_broadcast
         return [head, *self._without_inputs("traced")[:1], *rest]
 
     def shapes(self) -> list[Request]:
@@ -224,6 +224,12 @@ class Requests(RequestMaker):
     def known_large_sizes(self) -> list[Request]:
         """For a trace that knows that one size is past a vector's width."""
         return self._each_size_at("known sizes", VECTOR_SIZES[2] + 1)
+
+    @functools.cached_property
+    def _least_broadcast(self) -> Request:
+        """Of several calls that set the most attributes. Each is drawn, so the choice is kept."""
+        first, *_ = attributes.all_set(self._attr_values)
+        return min(self._with_attrs("traced", [first] * _TRIES), key=self._single_values)
 
     def _single_values(self, request: Request) -> float:
         """How many inputs have fewer than two values, and so would hide a mix-up of them."""

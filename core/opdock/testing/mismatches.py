@@ -69,9 +69,10 @@ def excess(
         if not numbers.is_inexact(got.dtype):
             return np.where(is_defined & (got != wanted.astype(got.dtype)), np.inf, 0.0)
         actual = numbers.widen(got)
-        is_plainly_close = (np.abs(actual - wanted) <= allowed) & np.isfinite(allowed)
-        if is_plainly_close.all() and not signed_zeros:
-            return np.zeros(got.shape)
+        if not signed_zeros:
+            is_plainly_close = (np.abs(actual - wanted) <= allowed) & np.isfinite(allowed)
+            if is_plainly_close.all():
+                return np.zeros(got.shape)
         rounded = numbers.widen(wanted.astype(got.dtype))
         is_right = _same(actual.real, rounded.real, signed_zeros)
         if actual.dtype.kind == "c":

@@ -84,10 +84,11 @@ class _Widener:
         names: dict[str, str] = {}
         ops = {original.name: original.op for original in originals}
         for original in originals:
-            node, error = self._with_wide_attrs(original), _error_of(original, ops)
+            node = self._with_wide_attrs(original)
+            error = _error_of(original, ops) if self._rounds else ""
             node.input[:] = [names.get(reference, reference) for reference in node.input]
             is_call = node.op in self._source
-            if self._rounds and error == "sum":
+            if error == "sum":
                 nodes += self._with_rounded_terms(node, self._source.input_types(original))
             for index, dtype in enumerate(() if is_call else self._source.input_types(node)):
                 if dtype in _WIDER:
@@ -101,7 +102,7 @@ class _Widener:
                 if dtype in _WIDER:
                     nodes.append(_cast(f"{node.name}/wide_{index}", tensor, dtype, _WIDER[dtype]))
                     names[tensor] = f"{nodes[-1].name}:0"
-                if self._rounds and _WIDER.get(before[index]) == _DOUBLE and error:
+                if error and _WIDER.get(before[index]) == _DOUBLE:
                     latest = names.get(tensor, tensor)
                     nodes += self._rounded(node, error, latest, f"rounded_{index}", before[index])
                     names[tensor] = f"{nodes[-1].name}:0"

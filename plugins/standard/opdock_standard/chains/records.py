@@ -40,6 +40,14 @@ class Piece:
         """It raises if there is none, and the record then does not hold."""
         return next(self.each(ops, after))
 
+    def adds_axes(self, ops: str) -> bool:
+        """Whether a node of these ops has a constant of more axes than its other input."""
+        return any(
+            constant_of(node).ndim > operand_of(node, "Const").ndim
+            for node in self.each(ops)
+            if "Const" in node.sources
+        )
+
 
 def constant_of(node: ChainNode) -> Array:
     return np.asarray(node.inputs[node.sources.index("Const")])

@@ -7,7 +7,6 @@ import numpy as np
 from opdock_standard.chains.records import (
     CONVOLUTIONS,
     Piece,
-    constant_of,
     example,
     of_a_rewrite,
     of_one_op,
@@ -29,11 +28,7 @@ def _adds_along_another_axis(piece: Piece) -> bool:
 
 
 def _has_a_constant_of_more_axes(piece: Piece) -> bool:
-    return piece.stage == _TRANSPOSES and any(
-        constant_of(node).ndim > operand_of(node, "Const").ndim
-        for node in piece.each("AddV2 Sub Mul RealDiv Maximum Minimum")
-        if "Const" in node.sources
-    )
+    return piece.stage == _TRANSPOSES and piece.adds_axes("AddV2 Sub Mul RealDiv Maximum Minimum")
 
 
 def _is_a_threshold(piece: Piece) -> bool:

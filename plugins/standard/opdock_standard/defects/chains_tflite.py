@@ -87,11 +87,8 @@ def _is_no_plain_dilation(piece: Piece) -> bool:
 
 
 def _adds_axes_beside_a_product(piece: Piece) -> bool:
-    return bool(piece.one(f"{_PRODUCTS} {CONVOLUTIONS}")) and any(
-        constant_of(node).ndim > operand_of(node, "Const").ndim
-        for node in piece.each("Mul RealDiv AddV2 Sub")
-        if "Const" in node.sources
-    )
+    has_a_product = bool(piece.one(f"{_PRODUCTS} {CONVOLUTIONS}"))
+    return has_a_product and piece.adds_axes("Mul RealDiv AddV2 Sub")
 
 
 DEFECTS = [
