@@ -632,11 +632,13 @@ def test_an_interrupt_at_any_moment_neither_hangs_nor_is_lost():
     # Tensors alone: TensorFlow itself can crash if it is interrupted while it converts a list.
     inputs = {"input": tf.constant(1.0), "group_assignment": tf.constant([[0]])}
     signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.disable()  # Python drops what a finalizer raises, such as those of earlier tests' garbage.
     for microseconds in range(100, 2100, 5):
         with pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, microseconds / 1e6)
             for _ in range(1000):
                 raw.CrossReplicaSum(**inputs)
+    gc.enable()
     assert custom(1.0) == 1 and tf.executing_eagerly()
 
 
