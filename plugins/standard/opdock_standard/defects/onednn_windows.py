@@ -48,6 +48,13 @@ def _is_narrower_than_a_stride(attrs: Values, inputs: Values) -> bool:
     return width.length < width.stride and attrs["padding"] != "VALID"
 
 
+def _is_one_deep_column(attrs: Values, inputs: Values) -> bool:
+    *_, height, width = axes(attrs, inputs)
+    sizes = inputs["filter"].shape if "filter" in inputs else inputs["filter_sizes"]
+    is_column = width.reach == 1 and width.length <= width.stride and height.reach > 1
+    return is_column and height.reach * max(sizes[-2:]) > 2048
+
+
 def _wrong_filter_gradient(
     ops: str, callers: str, reason: str, dtype: str, when: Callable[..., bool], line: Line
 ) -> list[ExpectedFailure]:
@@ -146,6 +153,19 @@ DEFECTS = [
         failure="nan",
         examples=Line([1.0, 1.0], size=2, upstream=np.inf).examples(
             "Conv2DBackpropInput Conv3DBackpropInputV2", dtype="bfloat16", check="values.special"
+        ),
+    ),
+    _on_some_cpus(
+        "Conv2D Conv2DBackpropInput Conv2DBackpropFilter "
+        "Conv3D Conv3DBackpropInputV2 Conv3DBackpropFilterV2",
+        "With AVX-512, where the output is one column and a window has thousands of terms, the "
+        "kernel multiplies other memory by zeros, so a NaN that was left there reaches the result.",
+        checks=f"{VALUES} {GRADIENTS}",
+        dtypes="float32",
+        when=_is_one_deep_column,
+        failure="nan",
+        examples=Line(np.ones(3), size=2, channels=2049, axis=0).examples(
+            "Conv2D", check="values.long"
         ),
     ),
     *_wrong_filter_gradient(
