@@ -41,6 +41,12 @@ def test_the_right_kernel_passes(registry, examine, options):
     assert {result.check for result in results if result.status == "passed"} > {*CAUGHT_BY.values()}
 
 
+def test_a_gradient_that_is_0_because_two_long_sums_cancel_passes(registry, examine):
+    one_key = {"batch": 1, "heads": 1, "time": 1, "past": 0, "depth": 2, "width": 65_537}
+    (evidence,) = examine(registry, dtype="float32", check="gradients.sizes", sizes=one_key)
+    assert (evidence.result.status, evidence.result.slack_elements > 0) == ("passed", True)
+
+
 def test_each_wrong_kernel_is_listed(registry):
     assert {kernel.name for kernel in registry.kernels("CausalAttention")} == {
         "blockwise",

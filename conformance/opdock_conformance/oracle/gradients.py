@@ -18,7 +18,7 @@ import numpy as np
 from opdock import Array, Tolerance
 from opdock.extend.testing import Mismatch, numbers
 from opdock_conformance.oracle.arrays import Observation, gradient_label, tensor_name
-from opdock_conformance.oracle.failures import Failure
+from opdock_conformance.oracle.failures import Failure, KitError
 from opdock_conformance.oracle.reference import NUDGES, Oracle
 from opdock_conformance.oracle.ulps import unit_at
 
@@ -37,6 +37,9 @@ BIAS_MARGIN = 1 / 64
 """The share of the tolerance by which all elements may be off in the same way."""
 TERMS_SHARE = 1 / 16
 """Where a gradient's terms cancel, its tolerance is relative to this share of their sizes."""
+LONG_SUM = 64
+SUM_ROUNDINGS = 16
+"""The error of a long sum, in roundings of the sum of its terms' sizes."""
 
 
 class TrueGradient:
@@ -73,7 +76,7 @@ class TrueGradient:
         return lowest - allowed <= got <= highest + allowed or self._is_unspecified_nearby(index)
 
     def _wrong_among(self, suspects: Iterator[int], name: str) -> Iterator[Failure]:
-        """Those that pass only at a kink count as slack."""
+        """Those that pass only at a kink, or where long sums cancel, count as slack."""
         for index in suspects:
             got, terms = self._got[index], self._slope_terms(self.unit(index))
             true = float(terms.sum())
@@ -87,7 +90,8 @@ class TrueGradient:
                 continue
             if np.isinf(got) and np.sign(got) * true + allowed > self._largest:
                 continue  # The true gradient overflows the dtype.
-            if self.is_excused(index, got, allowed):
+            is_rounding = abs(got - true) <= allowed + self._rounding_of_long_sums(index)
+            if is_rounding or self.is_excused(index, got, allowed):
                 self.oracle.subject.tally.slack_elements += 1
                 continue
             self._note_error(abs(got - true), size)
@@ -190,6 +194,25 @@ class TrueGradient:
         slopes = [float(np.minimum(left, right).sum()), float(np.maximum(left, right).sum())]
         slopes += [self.slope(unit, self.oracle.nudged(trial)) for trial in range(NUDGES)]
         return min(slopes), max(slopes)
+
+    def _rounding_of_long_sums(self, index: int) -> float:
+        """A backward pass may subtract two sums over the results that the element reaches.
+
+        A softmax's does, and what is left may be 0, so that no slope shows how large they were.
+        A NaN shows which results it reaches. A kernel can make such sums in float32 at least.
+        """
+        try:
+            spoilt = self.moved(np.where(self.unit(index), np.nan, 0), {})
+        except KitError:
+            return 0.0
+        sizes = []
+        for label, upstream in self._upstream.items():
+            centre = np.ma.filled(self._centre[label], 0)
+            is_reached = np.isnan(np.ma.filled(spoilt[label], 0)) & np.isfinite(centre)
+            sizes.append(np.abs(upstream[is_reached] * centre[is_reached]))
+        terms = np.concatenate(sizes)
+        epsilon = min(numbers.epsilon(self._dtype), numbers.epsilon("float32"))
+        return SUM_ROUNDINGS * epsilon * float(terms.sum()) if terms.size > LONG_SUM else 0.0
 
     def _is_unspecified_nearby(self, index: int) -> bool:
         """Whether a step makes the reference mask a result, so that it tells no slope."""

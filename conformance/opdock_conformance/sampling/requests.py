@@ -147,14 +147,13 @@ class Requests(RequestMaker):
         if self.budget.is_thorough:  # Where all sizes differ, no path for square shapes is taken.
             yield self._with_every_size("square", 3)
 
-    def long(self, is_trimmed: bool = True) -> Iterator[Request]:
+    def long(self) -> Iterator[Request]:
         """One very long axis. In 16 bits its terms have one sign, and else in every other case."""
         is_low = numbers.is_low_precision(self.sampler.dtype)
         for turn, (_, request, number) in enumerate(self._sizes_in_turn("long", max_rank=2)):
             values: Values = "positive" if is_low or turn % 2 else "ordinary"
             request = replace(request, other_sizes=1, values=values)
-            sized = self.with_long_size if is_trimmed else with_size
-            yield sized(request, number, self.long_length)
+            yield self.with_long_size(request, number, self.long_length)
 
     @property
     def long_length(self) -> int:
@@ -193,8 +192,7 @@ class Requests(RequestMaker):
         yield from self.given()
         yield from self._around_widths("large gradients", rounds=1)
         yield from self._two_large_sizes("pairs of gradient sizes")
-        long = self.long(is_trimmed=False)  # With sizes of 1, many gradients are just 0.
-        for request in itertools.islice(long, None if self.budget.is_full else 1):
+        for request in itertools.islice(self.long(), None if self.budget.is_full else 1):
             yield replace(request, values="ordinary")  # The others have poles, with no slope.
 
     def derivatives(self) -> Iterator[Request]:
