@@ -11,6 +11,7 @@ import tensorflow as tf
 import opdock
 from opdock import ChainStep, Kernel
 from opdock.extend import Converter
+from opdock.extend.models import PlainSession, frozen_function
 from opdock_conformance import conform, faults
 from opdock_conformance.chains.drawing import draw_chain
 from opdock_conformance.errors import UsageError
@@ -98,6 +99,20 @@ def test_nothing_fails_with_the_optimizer_off(results):
     found = results(nothing, plugins=["standard"], steps=(), chains=60, seed=3)
     assert [(r.status, r.check) for r in found] == [("passed", "values.chain")] * 60
     assert {result.dtype for result in found} == {"float32", "int32"}
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_the_truth_keeps_the_padding_that_onednn_would_merge_away(in_a_loop):
+    def total(x):
+        padded = tf.pad(x, [[1, 0], [0, 0], [0, 0], [0, 0]])
+        return tf.reduce_sum(tf.nn.conv2d(padded, tf.ones([1, 1, 1, 1]), 1, "VALID") + 1)
+
+    def loop(x):
+        return tf.while_loop(lambda y: y < 1, lambda y: [y + total(x)], [0.0])[0]
+
+    x = np.ones((1, 1, 1, 1), np.float32)
+    traced = tf.function(loop if in_a_loop else total, autograph=False).get_concrete_function(x)
+    assert PlainSession(frozen_function(traced))([x]) == [3]
 
 
 def test_chains_that_reduce_to_one_pattern_are_one_fault(results):

@@ -92,6 +92,8 @@ class FrozenGraph:
         graph_def = self.graph_def(with_weights=False)
         for part in (*graphs.every_node(graph_def), *graph_def.library.function):
             part.attr.pop(graphs.MUST_COMPILE, None)
+        for nodes in (graph_def.node, *(each.node_def for each in graph_def.library.function)):
+            _keep_pads_apart(nodes)
         with tf.Graph().as_default() as graph, tf.device("/CPU:0"):
             tf.graph_util.import_graph_def(graph_def, name="")
         return graph
@@ -119,6 +121,17 @@ class PlainSession:
         feed = {f"{name}:0": value for name, value in self._graph.weights.items()}
         feed.update(zip((port.tensor for port in self._graph.inputs), arrays, strict=True))
         return list(map(as_array, self._session.run(list(tensors), {**feed, **(given or {})})))
+
+
+def _keep_pads_apart(nodes: Sequence[Any]) -> None:
+    """Even with no optimizer, oneDNN merges a Pad into a Conv2D, and keeps only its spatial part.
+
+    It leaves two nodes alone if their control inputs differ.
+    """
+    pads = {node.name for node in nodes if node.op == "Pad"}
+    for node in nodes:
+        if node.op == "Conv2D" and (name := graphs.producer(node.input[0])) in pads:
+            node.input.append(f"^{name}")
 
 
 def _rename_functions(graph_def: Any) -> None:
