@@ -10,8 +10,11 @@ from opdock_standard.chains.records import (
     constant_of,
     example,
     of_a_rewrite,
+    of_one_op,
+    operand_of,
     ramp,
 )
+from opdock_standard.defects import Values
 
 _with_onednn = functools.partial(of_a_rewrite, "native", environment={"onednn": "on"})
 _REMAPPING = "Grappler's remapping"
@@ -33,7 +36,8 @@ def _mixes_layouts(piece: Piece) -> bool:
 
 
 def _is_a_layer_norm(piece: Piece) -> bool:
-    return piece.has("Mean Rsqrt Mul Sub AddV2") and piece.stage.startswith("Grappler")
+    divides = piece.has("Rsqrt") or piece.has("Sqrt RealDiv")
+    return divides and piece.has("Mean Mul Sub AddV2") and piece.stage.startswith("Grappler")
 
 
 def _has_another_epsilon(piece: Piece) -> bool:
@@ -46,7 +50,45 @@ def _broadcasts_a_moved_extreme(piece: Piece) -> bool:
     return is_behind_a_function and piece.stage == "Grappler's arithmetic_optimization"
 
 
+def _pads_samples_or_channels(piece: Piece) -> bool:
+    return bool(piece.one("Conv2D", after="Pad") and piece.one("Pad").inputs[1][[0, -1]].any())
+
+
+def _has_a_bias_with_leading_axes(piece: Piece) -> bool:
+    bias = operand_of(piece.one("AddV2", after="MatMul"), "MatMul")
+    return bias.ndim > 1 and bias.size == bias.shape[-1] and piece.stage == _REMAPPING
+
+
+def _is_enlarged_by_a_uniform_exponent(attrs: Values, inputs: Values) -> bool:
+    x, y = inputs["x"], inputs["y"]
+    return bool(np.ptp(y) == 0 and np.broadcast_shapes(x.shape, y.shape) != x.shape)
+
+
 DEFECTS = [
+    of_one_op(
+        "native",
+        "Pow",
+        "Grappler turns a power into a square or a root, also if the exponent has a larger shape.",
+        example("x ** [[2.0, 2.0]]", x=[3]),
+        when=_is_enlarged_by_a_uniform_exponent,
+        failure="shape",
+    ),
+    _with_onednn(
+        "oneDNN merges a Pad into a convolution, and drops the padding of the batch and channels.",
+        example(
+            "tf.nn.conv2d(tf.pad(x, [[1, 0], [1, 1], [1, 1], [0, 0]]), tf.ones([1, 1, 2, 1]), "
+            "1, 'VALID')",
+            x=ramp(1, 2, 2, 2),
+        ),
+        _pads_samples_or_channels,
+        failure="shape error",
+    ),
+    _with_onednn(
+        "Grappler takes a row with more axes for a product's bias. It raises, or loses those axes.",
+        example("x @ tf.ones([2, 2]) + [[[1.0, 2.0]]]", x=ramp(2, 2)),
+        _has_a_bias_with_leading_axes,
+        failure="shape error",
+    ),
     of_a_rewrite(
         "native",
         "Grappler moves a rising function past Max, keeps its old shape, and drops a broadcast.",

@@ -48,7 +48,22 @@ def _one_step(symptom: Symptom) -> float:
     return math.inf if abs(symptom.got - symptom.expected) <= 1.01 * step else 0.0
 
 
+def _subtracts_like_terms(piece: Piece) -> bool:
+    """A constant meets the sum of two tensors, which nearly cancel."""
+    constant = constant_of(next(n for n in piece.each(SUMS, after=SUMS) if "Const" in n.sources))
+    first, second = next(n for n in piece.each(SUMS) if "Const" not in n.sources).inputs
+    cancels = np.abs(np.abs(first) - np.abs(second)) + np.abs(constant).min() < 1e-2 * np.abs(first)
+    return piece.has_only(SUMS) and bool(cancels.any())
+
+
 DEFECTS = [
+    of_a_rewrite(
+        "native",
+        "Grappler adds a constant to one of two terms before they cancel, and its digits are lost.",
+        example("0.3 - (x - y)", x=[1e6], y=[1e6]),
+        _subtracts_like_terms,
+        dtype="float32",
+    ),
     *(
         of_a_rewrite(
             kernel,
