@@ -173,6 +173,9 @@ def _python_dtype(leaves: list[Any]) -> str | None:
 
 
 def _tensor(value: Any, dtype: str, is_fixed: bool) -> Operand:
+    if type(value) is float and dtype in ("float32", "float64") and abs(value) < _FITS_FLOAT32:
+        # An optimizer's scalars would otherwise cost more than its update.
+        return Operand(tf.constant(value, dtype), dtype, ())
     if isinstance(value, tf.Variable):
         # Ops of TensorFlow 1 change a reference variable through its own tensor.
         is_reference = not hasattr(type(value), "handle") and not tf.executing_eagerly()
@@ -191,8 +194,6 @@ def _tensor(value: Any, dtype: str, is_fixed: bool) -> Operand:
 def _from_python(value: Any, dtype: str) -> tf.Tensor:
     if value is None:
         raise TypeError("None has no value")
-    if type(value) is float and dtype in ("float32", "float64") and abs(value) < _FITS_FLOAT32:
-        return tf.constant(value, dtype)  # An optimizer's scalars would cost more than its update.
     target = tf.as_dtype(dtype)
     leaves = tf.nest.flatten(value) if isinstance(value, list | tuple) else [value]
     if target.is_numeric and all(isinstance(leaf, _NUMBERS) for leaf in leaves):

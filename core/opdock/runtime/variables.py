@@ -44,8 +44,10 @@ def require_distinct(op: str, handles: Mapping[str, tf.Tensor]) -> None:
 def _identity(handle: tf.Tensor) -> object:
     """What all copies of a handle have in common, as far as it is known before they run."""
     if isinstance(handle, _tf_private.EagerTensor):
-        # Only its text shows the variable's device, container and unique name.
-        return id(handle) if handle.is_packed else str(handle)
+        # Only its text shows the variable's device, container and unique name, and that is slow.
+        if not hasattr(handle, "opdock_identity"):
+            handle.opdock_identity = id(handle) if handle.is_packed else str(handle)
+        return handle.opdock_identity
     node = handle.op
     if node.type in ("Identity", "IdentityN"):
         return _identity(node.inputs[handle.value_index])
