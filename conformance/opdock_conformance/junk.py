@@ -17,7 +17,7 @@ _GLIBC = ctypes.CDLL(None) if _IS_WORKER and platform.libc_ver()[0] == "glibc" e
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For numpy's work between a kernel's calls, which the filling slows by a quarter."""
+    """For numpy's work between a kernel's calls, which the filling slows. It does not nest."""
     _fill_with(0)
     try:
         yield

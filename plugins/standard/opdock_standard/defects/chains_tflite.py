@@ -91,6 +91,12 @@ def _adds_axes_beside_a_product(piece: Piece) -> bool:
     return has_a_product and piece.adds_axes("Mul RealDiv AddV2 Sub")
 
 
+def _sums_a_broadcast_of_more_axes(piece: Piece) -> bool:
+    """Nodes between the two may only hand the broadcast on, as a sum with zeros does."""
+    (x, shape), terms = piece.one("BroadcastTo").inputs, piece.one("Sum").inputs[0]
+    return terms.ndim > x.ndim and np.array_equal(terms, np.broadcast_to(x, shape))
+
+
 DEFECTS = [
     _rewrite(
         "The converter takes an L2 norm over other axes for one over the last.",
@@ -148,10 +154,7 @@ DEFECTS = [
     _rewrite(
         "A sum over an axis that BroadcastTo adds is taken over another axis.",
         example("tf.reduce_sum(tf.broadcast_to(x, [2, 3, 3, 3]), [0], True)", x=ramp(3, 3, 3)),
-        lambda piece: (
-            piece.ops == {"BroadcastTo", "Sum"}
-            and piece.one("Sum").inputs[0].ndim > piece.one("BroadcastTo").inputs[0].ndim
-        ),
+        _sums_a_broadcast_of_more_axes,
         failure="value shape error",
     ),
     _rewrite(
@@ -209,5 +212,15 @@ DEFECTS = [
         "NonMaxSuppressionV3 pads its result to max_output_size with the index 0.",
         example("tf.image.non_max_suppression([[0.0, 0, 1, 1], [2, 2, 3, 3]], x, 10)", x=[1, 2]),
         failure="shape",
+    ),
+    _of_one_op(
+        "NonMaxSuppressionV3",
+        "NonMaxSuppressionV3 does not take the earlier of two boxes with the same score first.",
+        example(
+            "tf.image.non_max_suppression([[n, n, n + 1.0, n + 1] for n in range(4)], x, 4)",
+            x=[1, 1, 1, 1],
+        ),
+        when=lambda attrs, inputs: np.unique(inputs["scores"]).size < inputs["scores"].size,
+        dtype="float32",
     ),
 ]
