@@ -121,6 +121,13 @@ def allowed_for_a_sum(comparison, terms, dtype):
     return comparison.allowed_error(Expectation(evaluate(arguments), dtype, arguments, evaluate))
 
 
+@pytest.mark.parametrize("got", [b"abc", np.array(b"abc"), np.array(b"abc", object)])
+def test_a_string_that_is_cut_short_is_wrong(got):
+    assert_close("text", got, np.array(b"abc", object))
+    with pytest.raises(AssertionError, match="text is b'abc', expected b'abcd'"):
+        assert_close("text", got, np.array(b"abcd", object))
+
+
 def test_a_sums_bound_follows_its_terms_and_stops_growing_in_sixteen_bits():
     eps = numbers.epsilon("float32")
     assert allowed_for_a_sum(Accumulates(), np.array([1.0, -1.0]), "float32") == 4 * eps

@@ -67,7 +67,7 @@ def excess(
     wanted = np.asarray(np.ma.getdata(expected))
     with np.errstate(all="ignore"):
         if not numbers.is_inexact(got.dtype):
-            return np.where(is_defined & (got != wanted.astype(got.dtype)), np.inf, 0.0)
+            return np.where(is_defined & (got != _in_dtype_of(got, wanted)), np.inf, 0.0)
         actual = numbers.widen(got)
         if not signed_zeros:
             is_plainly_close = (np.abs(actual - wanted) <= allowed) & np.isfinite(allowed)
@@ -99,7 +99,7 @@ def mismatch_at(
     actual, wanted = (np.ravel(np.ma.getdata(a))[flat : flat + 1] for a in (got, expected))
     if not numbers.is_inexact(got.dtype):
         with np.errstate(all="ignore"):
-            return Mismatch(name, position, actual.item(), wanted.astype(got.dtype).item(), 0.0)
+            return Mismatch(name, position, actual.item(), _in_dtype_of(got, wanted).item(), 0.0)
     limit = float(np.broadcast_to(allowed, got.shape)[position])
     return Mismatch(
         name, position, numbers.widen(actual).item(), numbers.widen(wanted).item(), limit
@@ -138,6 +138,11 @@ def typical_size(array: Array) -> float:
     if array.dtype.kind in "OSUb":
         return 0.0
     return numbers.root_mean_square(numbers.widen(np.asarray(np.ma.filled(array, 0))))
+
+
+def _in_dtype_of(got: Array, wanted: Array) -> Array:
+    """Strings keep their own length, since that of `got` would cut a longer one down to a match."""
+    return wanted.astype(got.dtype.kind if got.dtype.kind in "SU" else got.dtype)
 
 
 def _same(actual: Array, rounded: Array, signed_zeros: bool) -> Array:
