@@ -23,6 +23,7 @@ from opdock.models.whole.nodes import (
     new_node,
     placeholder,
 )
+from opdock.runtime._tf_private import op_def
 
 VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 TABLES = frozenset({"HashTableV2", "MutableHashTableV2", "MutableDenseHashTableV2"})
@@ -96,8 +97,14 @@ def freeze(
 
 
 def _writes_what_cannot_be_followed(node: Any) -> bool:
-    tables = ("LookupTableInsertV2", "LookupTableRemoveV2")
-    return node.op in ("Assign", "AssignAdd", "AssignSub", "ScatterUpdate", "ScatterAdd", *tables)
+    if node.op in ("LookupTableInsertV2", "LookupTableRemoveV2"):
+        return True
+    definition = op_def(node.op)
+    if not definition or node.op.startswith("Ref"):  # Those only pass a reference on.
+        return False
+    # An op that changes a variable of TensorFlow 1 takes a reference to it, and returns that.
+    sides = (definition.input_arg, definition.output_arg)
+    return all(any(arg.is_ref for arg in side) for side in sides)
 
 
 def _tidied(
@@ -137,7 +144,9 @@ def _filled_table(table: Any, keys: Any, values: Any) -> list[Any]:
     """The table is filled in each run, so that the graph needs no step that sets it up."""
     name, empty = table.name, copied(table)
     empty.name = f"{name}/empty"
-    empty.attr["shared_name"].s = f"opdock_{name}_{hash(repr(keys.tolist()))}".encode()
+    # A process has one table of each name, and filling an immutable one again changes nothing.
+    content = hash(repr((keys.dtype, keys.tolist(), values.dtype, values.tolist())))
+    empty.attr["shared_name"].s = f"opdock_{name}_{content}".encode()
     types = {"Tin": table.attr["key_dtype"].type, "Tout": table.attr["value_dtype"].type}
     parts = [f"{name}/{part}:0" for part in ("empty", "keys", "values")]
     return [
