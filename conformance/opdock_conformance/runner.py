@@ -117,7 +117,11 @@ class Run:
         problems += self.regressions([r for task in self.tasks for r in found.get(task.id, ())])
         if self._resumed:  # What an interruption kept from running again keeps its old result.
             old = grouped(self._resumed.results, lambda result: result.task_id)
-            found = {**{task.id: old[task.id] for task in asked}, **found}
+            for task in asked:
+                if task.id in self._standing:
+                    found.setdefault(task.id, old[task.id])
+                else:
+                    found.setdefault(task.id, list(map(resuming.not_run_again, old[task.id])))
         placed = [(at, r) for at, t in enumerate(self.plan.tasks) for r in found.get(t.id, ())]
         index, count = self.options.shard or (1, 1)
         shard = Shard(

@@ -527,6 +527,16 @@ def test_an_interrupted_resume_keeps_the_old_failures(command, monkeypatch):
     assert report.partial and report.summary().startswith("1 passed, 1 failed")
 
 
+def test_an_interrupted_resume_keeps_no_pass_under_another_tolerance(command, monkeypatch):
+    loose = '[[tolerance]]\nop = "Scale"\ndtype = "*"\nrtol = 0.5\natol = 0.5\n'
+    Path("loose.toml").write_text(loose)
+    assert command(*RIGHT_VALUES, "--expected-failures=loose.toml", "--json=r.json").code == 0
+    monkeypatch.setattr(Pool, "run", lambda *_: signal.default_int_handler(0, 0))
+    assert command(*RIGHT_VALUES, "--resume=r.json", "--json=r.json").code == 130
+    report = Report.load("r.json")
+    assert report.partial and report.summary() == "0 passed, 0 failed, 2 skipped"
+
+
 def test_a_shard_need_not_test_every_kernel_but_the_whole_run_must(command):
     selection = ("--kernel=refuses", "--kernel=right", "--check=values$", "--device=cpu")
     codes = [command(*selection, "--shard", f"{i}/2", "--json", f"{i}.json").code for i in (1, 2)]

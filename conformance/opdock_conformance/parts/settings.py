@@ -1,5 +1,6 @@
 """Decides whether two reports rest on the same cases and the same software."""
 
+import glob
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,10 @@ _NO_SETTINGS = {
     *("jobs", "timeout", "memory", "start_method", "expected_failures", "update_expected"),
     *("baseline", "json_file", "junit", "html", "scripts"),
 }
-_IN_A_MODELS_FOLDER = ("saved_model.pb*", "variables/*", "config.json", "*.weights.h5")
+_IN_A_MODELS_FOLDER = (
+    *("saved_model.pb*", "variables/*", "config.json", "*.weights.h5"),
+    *("checkpoint", "*.meta", "*.index", "*.data-*"),
+)
 OF_THE_MACHINE = ("platform", "cpu", "instruction_sets", "devices", "python")
 """A CI service hands out machines that differ in these."""
 
@@ -46,14 +50,26 @@ def _fingerprint(value: object) -> str:
     """A file counts by its content, since machines keep it in different places."""
     if isinstance(value, Mapping):
         return ", ".join(f"{name}={_fingerprint(value[name])}" for name in sorted(value))
-    if isinstance(value, np.ndarray):
-        data = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
-        return f"{value.dtype} {value.shape} {hashlib.sha256(data).hexdigest()[:16]}"
+    if isinstance(value, list) or hasattr(value, "__array__"):
+        array = np.asarray(value)
+        data = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+        return f"{array.dtype} {array.shape} {hashlib.sha256(data).hexdigest()[:16]}"
     if not isinstance(value, Path):
         return str(value)
     content = hashlib.sha256()
-    inside = sorted(path for pattern in _IN_A_MODELS_FOLDER for path in value.glob(pattern))
-    for path in filter(Path.is_file, [value, *inside]):
+    for path in filter(Path.is_file, _files_of(value)):
         with path.open("rb") as file:
             content.update(hashlib.file_digest(file, "sha256").digest())
     return f"sha256 {content.hexdigest()[:16]}"
+
+
+def _files_of(given: Path) -> list[Path]:
+    """A model is named by its folder or by one of its files, and may have its weights in others."""
+    if given.name in ("saved_model.pb", "saved_model.pbtxt", "checkpoint"):
+        given = given.parent
+    if given.is_dir():
+        return sorted(path for pattern in _IN_A_MODELS_FOLDER for path in given.glob(pattern))
+    if given.suffix in (".meta", ".index") or given.suffix.startswith(".data-"):
+        patterns = (glob.escape(given.stem) + suffix for suffix in (".meta", ".index", ".data-*"))
+        return sorted(path for pattern in patterns for path in given.parent.glob(pattern))
+    return [given]
