@@ -5,6 +5,8 @@ import tensorflow as tf
 
 import opdock
 from opdock_conformance import faults
+from opdock_conformance.checks import modes
+from opdock_conformance.checks.exam import Skip
 from opdock_conformance.messages import Setup
 from opdock_conformance.options import Options
 from opdock_conformance.scripts.writing import with_detail
@@ -108,3 +110,16 @@ def test_an_integer_is_never_inexact(judged):
     (fault,) = faults.grouped(judged("Neg", kernel, ("int32",), ["values.edges"]))
     assert (fault.lead.severity, fault.lead.needs) == ("wrong", "extreme")
     assert fault.lead.relative_error < 1e-7
+
+
+def test_a_later_case_that_cannot_run_hides_no_fault(examine, plugin_of, monkeypatch):
+    def fails_and_then_skips(subject, case, mode):
+        raise next(errors, Skip("the kernel calls Python"))
+
+    errors = iter([ValueError("no")])
+    monkeypatch.setattr(modes, "_in_mode", fails_and_then_skips)
+    kernel = opdock.Kernel("Neg", lambda x: -x, name="mine", dtypes=("float32",))
+    registry = opdock.Registry(["standard", plugin_of(kernels=[kernel])])
+    options = {"op": "Neg", "kernel": "mine", "check": "modes.saved_model", "profile": "full"}
+    (evidence,) = examine(registry, **options)
+    assert (evidence.result.status, evidence.result.message) == ("failed", "ValueError: no")

@@ -85,7 +85,7 @@ class Search:
         return [fault for fault in self.found.values() if fault.entry]
 
     def run(self, crashes: Sequence[Crash] = ()) -> None:
-        """Raises `Skip`. `crashes` are what earlier workers met in this task."""
+        """Raises `Skip`, unless it has found a fault. `crashes` are those of earlier workers."""
         self._crashed = frozenset(crash.number for crash in crashes)
         unexpected = []
         for crash in crashes:
@@ -110,6 +110,9 @@ class Search:
             self.refused[str(reason)] += 1
         except Failure as failure:
             self._record(self.faults_of(failure.case, failure))
+        except Skip:
+            if not self.found:
+                raise
 
     def faults_in(self, case: Case) -> Iterable[Fault]:
         """Run one case. Raises `UnsupportedError`, `NotApplicable` or `Skip` for no verdict."""

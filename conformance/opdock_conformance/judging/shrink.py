@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from opdock import UnsupportedError
 from opdock_conformance import progress
+from opdock_conformance.checks.exam import Skip
 from opdock_conformance.faults import NOT_FINITE
 from opdock_conformance.judging.facts import without_special_values
 from opdock_conformance.judging.search import Fault, Search
@@ -22,7 +23,7 @@ def smallest(search: Search, fault: Fault, unshrunk: Evidence) -> Fault:
         progress.announce(Progress(None, case, unshrunk))
         try:
             return next(filter(is_wanted, search.faults_in(case)), None)
-        except (NotApplicable, UnsupportedError):
+        except (NotApplicable, Skip, UnsupportedError):
             return None
 
     if fault.case is None or fault.case.mistake or fault.symptom.kind == "crash":
