@@ -39,6 +39,17 @@ class WithIntegers(Op):
     call = Call(Inputs, Outputs)
 
 
+class WithBias(Op):
+    class Inputs(Tensors):
+        x: Annotated[Tensor, Shape("n")]
+        bias: Annotated[Tensor | None, Shape("n")] = None
+
+    class Outputs(Tensors):
+        y: Annotated[Tensor, Shape("n")]
+
+    call = Call(Inputs, Outputs)
+
+
 @pytest.fixture
 def results(plugin_of, examine):
     def run(op, reference, fn, check, dtype="float32", **options):
@@ -116,6 +127,33 @@ def test_a_declared_op_is_swept_only_if_it_is_elementwise(results):
     assert (swept.status, swept.ulps) == ("passed", pytest.approx(0.5, abs=0.02))
     with pytest.raises(UsageError, match="sweep"):
         results(Rows, normalised, two_passes, "values.sweep", "float16")
+
+
+def test_a_nan_is_reported_for_a_call_that_leaves_out_an_input(plugin_of, examine):
+    def drops_nan(x, bias):
+        return tf.where(tf.math.is_nan(x), 0.0, x)
+
+    spec = OpSpec(
+        WithBias, reference=lambda x, bias: x, prepare=lambda d: d.inputs.update(bias=None)
+    )
+    kernel = Kernel(WithBias, drops_nan, name="mine", dtypes=("float32",))
+    (found,) = examine(opdock.Registry([plugin_of([spec], [kernel])]), check="values.special")
+    result = found.result
+    assert (result.status, result.failure, result.needs) == ("failed", "finite", "special")
+
+
+@pytest.mark.parametrize(
+    "obstacle", [{"backends": ("tpu",)}, {"unavailable": lambda: "there is no compiler"}]
+)
+@pytest.mark.parametrize("ops", [["Rows"], ["Rows", "WithBias"]])
+def test_a_size_whose_kernel_cannot_run_is_an_error(plugin_of, examine, obstacle, ops):
+    specs = [OpSpec(Rows, reference=lambda x: x), OpSpec(WithBias, reference=lambda x, bias: x)]
+    kernels = [
+        Kernel(Rows, lambda x: x, name="mine", **obstacle),
+        Kernel(WithBias, lambda x, bias: x, name="mine"),
+    ]
+    with pytest.raises(UsageError, match=r"nothing was tested.*: there is no (TPU|compiler)"):
+        examine(opdock.Registry([plugin_of(specs, kernels)]), op=ops, sizes={"rows": 9})
 
 
 def test_a_given_size_runs_however_large_it_is(results):

@@ -58,8 +58,10 @@ def with_constants(subject: Subject, case: Case) -> None:
 def vectorized(subject: Subject, case: Case) -> None:
     """Over two calls that differ in all their data, and in the full profile in each input."""
     feed, others = feed_of(subject, case), [subject.sampler.redrawn(case, 1)]
-    others += subject.sampler.renewed(case) if subject.budget.is_ample else []
-    others += [] if case.is_as_drawn else [_with_halved_data(subject, case)]
+    if subject.budget.is_ample:
+        others += subject.sampler.renewed(case)
+    if not case.is_as_drawn:  # No generator can draw an example again.
+        others.append(case.mapped(_halved))
     fitting = list(filter(None, (_fitting(subject, case, each, feed, "sizes") for each in others)))
     was_run = False
     for other, other_feed in fitting:
@@ -78,14 +80,8 @@ def vectorized(subject: Subject, case: Case) -> None:
         raise NotApplicable("no two calls differ only in their data")
 
 
-def _with_halved_data(subject: Subject, case: Case) -> Case:
-    """The second call for an example, which no generator can draw again."""
-
-    def halved(array: Array) -> Array:
-        return np.asarray(array / 2, array.dtype) if numbers.is_inexact(array.dtype) else array
-
-    args = subject.schema.input_args.items()
-    return case.with_inputs({name: arg.map(halved, case.inputs[name]) for name, arg in args})
+def _halved(array: Array) -> Array:
+    return np.asarray(array / 2, array.dtype) if numbers.is_inexact(array.dtype) else array
 
 
 def with_known_sizes(subject: Subject, case: Case) -> None:

@@ -56,16 +56,14 @@ def barely_overflows(task: Identity, symptom: Symptom) -> bool:
 def without_special_values(case: Case) -> Case:
     """With a number that nearly every domain holds in place of each NaN and infinity."""
 
-    def replaced(value: Any) -> Any:
-        if isinstance(value, list):
-            return [replaced(array) for array in value]
-        if not numbers.is_inexact(value.dtype):
-            return value
-        wide = numbers.widen(value)
-        plain = np.linspace(0.55, 0.95, value.size).reshape(value.shape)
-        return np.where(np.isfinite(wide), wide, plain).astype(value.dtype)
+    def replaced(array: Array) -> Array:
+        if not numbers.is_inexact(array.dtype):
+            return array
+        wide = numbers.widen(array)
+        plain = np.linspace(0.55, 0.95, array.size).reshape(array.shape)
+        return np.where(np.isfinite(wide), wide, plain).astype(array.dtype)
 
-    return case.with_inputs({name: replaced(value) for name, value in case.inputs.items()})
+    return case.mapped(replaced)
 
 
 def _epsilon(task: Identity) -> float:

@@ -23,6 +23,7 @@ from opdock_conformance.planning.staleness import PossibleTasks
 from opdock_conformance.planning.tasks import Site, TaskLister
 from opdock_conformance.results import FAMILIES, Task
 from opdock_conformance.sampling.attributes import varied_attrs
+from opdock_conformance.sampling.from_declaration import has_size
 from opdock_conformance.subject import devices
 from opdock_conformance.subject.dtypes import has_generator
 from opdock_conformance.subject.subjects import Subjects
@@ -70,12 +71,20 @@ def _require_each_plugin(registry: Registry, options: Options, tasks: list[Task]
 
 def _require_each_size(subjects: Subjects, tasks: list[Task]) -> None:
     """Each `--size` must be tested, so it needs an op that has it, and a check that runs it."""
-    if not subjects.setup.options.sizes:
+    sizes = subjects.setup.options.sizes
+    if not sizes:
         return
-    of_op = {task.op: task for task in tasks if task.check in CHECKS_OF_GIVEN_SIZES and task.device}
-    if not of_op:
+    selected = [task for task in tasks if task.check in CHECKS_OF_GIVEN_SIZES]
+    if not selected:
         checks = " and ".join(CHECKS_OF_GIVEN_SIZES)
         raise UsageError(f"--size is tested by {checks}, which the run does not select")
+    for name in sizes:
+        own = [task for task in selected if has_size(subjects.registry.op(task.op).schema, name)]
+        if own and all(task.skipped_because for task in own):
+            raise UsageError(f"nothing was tested at --size {name}: {own[0].skipped_because}")
+    of_op = {task.op: task for task in selected if not task.skipped_because}
+    if not of_op:
+        raise UsageError(f"nothing was tested at any --size: {selected[0].skipped_because}")
     require_given_sizes([subjects.of_task(task) for task in of_op.values()])
 
 

@@ -1,6 +1,6 @@
 """A case is one call's attributes and inputs. Its request is small, and always draws that case."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -63,17 +63,25 @@ class Case:
     def with_inputs(self, inputs: Mapping[str, Any]) -> "Case":
         return replace(self, inputs={**self.inputs, **inputs}, is_as_drawn=False)
 
+    def mapped(self, change: Callable[[Array], Array]) -> "Case":
+        """With each array of its inputs changed."""
+
+        def changed(value: Any) -> Any:
+            if value is None:
+                return None
+            return list(map(change, value)) if isinstance(value, list) else change(value)
+
+        return self.with_inputs({name: changed(value) for name, value in self.inputs.items()})
+
     def element(self, shape: tuple[int, ...], position: tuple[int, ...]) -> "Case":
         """An elementwise case, cut down to one position of its output's shape."""
 
-        def picked(value: Any) -> Any:
-            if isinstance(value, list):
-                return [picked(array) for array in value]
-            if value is None or value.ndim == 0:
-                return value
-            return np.broadcast_to(value, shape)[(*position, np.newaxis)].copy()
+        def picked(array: Array) -> Array:
+            if array.ndim == 0:
+                return array
+            return np.broadcast_to(array, shape)[(*position, np.newaxis)].copy()
 
-        return self.with_inputs({name: picked(value) for name, value in self.inputs.items()})
+        return self.mapped(picked)
 
 
 def as_kernels_get_it(value: Any) -> Any:
