@@ -31,7 +31,7 @@ def run(runtime: str, convert: _Convert, op: str, arguments: Mapping[str, Any]) 
     converted, structure = conversion
 
     try:
-        results = converted.run([_array(tensor) for tensor in tensors])
+        results = converted.run([as_array(tensor.numpy()) for tensor in tensors])
     except Exception as error:
         if is_refusal(error):
             raise unsupported(op, runtime, str(error)) from None
@@ -90,11 +90,6 @@ def _used(call: StaticCall, outputs: Any) -> list[tf.Tensor]:
     return [output for index, output in flat if call.is_used(index)]
 
 
-def _array(tensor: tf.Tensor) -> Array:
-    # numpy's own type for bytes would drop their trailing zeros.
-    return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
-
-
 def _equal_tensorflows(
     results: Sequence[Array], call: StaticCall, tensors: Sequence[tf.Tensor]
 ) -> bool:
@@ -102,5 +97,5 @@ def _equal_tensorflows(
         tensorflows = _used(call, call.apply(tensors))
     except tf.errors.OpError:  # That is a fault of TensorFlow's kernel, and not of the runtime.
         return False
-    pairs = zip(results, map(_array, tensorflows), strict=True)
+    pairs = zip(results, (as_array(tensor.numpy()) for tensor in tensorflows), strict=True)
     return all(np.array_equal(got, own, equal_nan=own.dtype.kind in "fc") for got, own in pairs)

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from opdock import Array, UnsupportedError
-from opdock_runtimes.models.onnx_files import session_of, turn_off_telemetry, use_a_present_locale
+from opdock_runtimes.models.onnx_files import (
+    map_strings,
+    session_of,
+    turn_off_telemetry,
+    use_a_present_locale,
+)
 from opdock_runtimes.refusals import is_exhaustion, is_refusal
 from opdock_runtimes.runtime import Converted, OpGraph
 
@@ -81,12 +84,9 @@ def _is_unknown_dtype(error: Exception) -> bool:
 
 
 def _for_onnx(array: Array) -> Array:
-    """ONNX Runtime takes strings as text, and its Python API only the dtypes of numpy itself."""
-    if array.dtype.kind == "O":
-        return np.asarray(np.frompyfunc(bytes.decode, 1, 1)(array), object)
-    if array.dtype.isbuiltin == 2:
+    if array.dtype.isbuiltin == 2:  # A dtype that numpy itself lacks, such as bfloat16.
         raise UnsupportedError(f"its Python API does not support arrays of {array.dtype}")
-    return array
+    return map_strings(array, bytes.decode)
 
 
 def _is_constant(graph: Any, inputs: Sequence[str]) -> bool:

@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from opdock import Array, UnsupportedError
+from opdock_runtimes.models.tflite_files import as_input, operators_of, read_outputs
 from opdock_runtimes.refusals import is_refusal
 from opdock_runtimes.runtime import Converted, OpGraph
 
@@ -31,12 +29,12 @@ def convert(op: OpGraph) -> Converted:
 
     def run(arrays: Sequence[Array]) -> list[Array]:
         for details, array in zip(inputs, arrays, strict=True):
-            interpreter.set_tensor(details["index"], _input(array))
+            interpreter.set_tensor(details["index"], as_input(array))
         interpreter.invoke()
-        return [_output(interpreter, details["index"]) for details in outputs]
+        return read_outputs(interpreter, outputs)
 
     passes_an_input_on = {d["index"] for d in inputs} & {d["index"] for d in outputs}
-    return Converted(run, is_constant=not _has_operators(model) and not passes_an_input_on)
+    return Converted(run, is_constant=not operators_of(model) and not passes_an_input_on)
 
 
 def _flatbuffer(op: OpGraph) -> bytes:
@@ -53,28 +51,3 @@ def _flatbuffer(op: OpGraph) -> bytes:
         # The message is pages long, with source locations. Its first error says why.
         first = re.search(r"error: (?:loc\(.*\): )?(.*)", str(error))
         raise UnsupportedError(first[1] if first else str(error)) from None
-
-
-def _has_operators(model: bytes) -> bool:
-    from ai_edge_litert.schema_py_generated import Model
-
-    return bool(Model.GetRootAs(model).Subgraphs(0).OperatorsLength())
-
-
-def _input(array: Array) -> Array:
-    """The interpreter reads a scalar string's memory as its text, so it cannot be an object."""
-    if array.dtype.kind != "O" or array.ndim:
-        return array
-    if not array.item():
-        raise UnsupportedError("its Python API does not support an empty string as a scalar")
-    return np.array(array.item())
-
-
-def _output(interpreter: Any, index: int) -> Array:
-    # The interpreter refuses to read a tensor with no elements. Shapes may change in a run.
-    details = next(d for d in interpreter.get_output_details() if d["index"] == index)
-    if 0 in details["shape"]:
-        return np.empty(details["shape"], details["dtype"])
-    return np.asarray(
-        interpreter.get_tensor(index), object if details["dtype"] == np.bytes_ else None
-    )

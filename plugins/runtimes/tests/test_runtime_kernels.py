@@ -12,9 +12,11 @@ import opdock
 from opdock import UnsupportedError, ops
 from opdock_conformance import conform
 from opdock_runtimes import Converted, Runtime
+from opdock_runtimes.models import tflite_files, tflite_models
 
 MODULES = {"xla": "tensorflow", "tflite": "ai_edge_litert", "onnxruntime": "tf2onnx"}
 X = np.arange(6, dtype="float32").reshape(2, 3)
+TEXTS = (b"text", b"", b"ends in\0")
 
 
 @pytest.fixture(params=MODULES)
@@ -46,8 +48,30 @@ def test_an_op_that_is_folded_does_not_count_as_run(runtime):
 
 @pytest.mark.parametrize("runtime", ["tflite"], indirect=True)
 def test_a_scalar_string_reaches_tflite(runtime):
-    (filled,) = ops.Fill().using(runtime).call(dims=[2], value="text")
-    assert filled.numpy().tolist() == [b"text", b"text"]
+    for text in TEXTS:
+        (filled,) = ops.Fill().using(runtime).call(dims=[2], value=tf.constant(text))
+        assert filled.numpy().tolist() == [text, text]
+
+
+@pytest.mark.parametrize("runtime", ["tflite"], indirect=True)
+def test_a_scalar_string_reaches_a_tflite_model(runtime, tmp_path):
+    fill = tf.function(lambda text: tf.fill([2], text), autograph=False)
+    traced = fill.get_concrete_function(tf.TensorSpec([], tf.string))
+    path = tmp_path / "fill.tflite"
+    path.write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([traced], fill).convert())
+    run = tflite_files.read(path, "serving_default").start()
+    for text in TEXTS:
+        assert run([np.array(text, object)])[0].tolist() == [text, text]
+
+
+@pytest.mark.parametrize("runtime", ["tflite"], indirect=True)
+def test_a_scalar_string_reaches_tflite_in_a_failure_script(runtime):
+    script = {"np": np, "tf": tf}
+    exec(tflite_models.CONVERTER.script, script)
+    signature = [tf.TensorSpec([], tf.string, "input_0")]
+    fill = tf.function(lambda text: [tf.fill([2], text)], signature, autograph=False)
+    for text in TEXTS:
+        assert script["run"](fill, [np.array(text, object)])[0].tolist() == [text, text]
 
 
 def test_gradients_come_from_xla():

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +52,8 @@ def start(
 
     def run(arrays: Sequence[Array]) -> list[Array]:
         named = zip(inputs, arrays, strict=True)
-        feed = {name: _texts(array, bytes.decode) for name, array in named if name in used}
-        return [_texts(array, str.encode) for array in session.run(list(outputs), feed)]
+        feed = {name: map_strings(array, bytes.decode) for name, array in named if name in used}
+        return [map_strings(array, str.encode) for array in session.run(list(outputs), feed)]
 
     return run
 
@@ -93,7 +93,9 @@ def read(path: Path, signature: str) -> ConvertedFile:
 def _parts(message: Any) -> Iterator[Any]:
     """Yield a protobuf and all that it holds, but for the contents of tensors."""
     yield message
-    for field in message.DESCRIPTOR.fields if message.DESCRIPTOR.name != "TensorProto" else ():
+    if message.DESCRIPTOR.name == "TensorProto":
+        return
+    for field in message.DESCRIPTOR.fields:
         if field.message_type and field.is_repeated:
             for part in getattr(message, field.name):
                 yield from _parts(part)
@@ -113,10 +115,8 @@ def _port(info: Any) -> Port:
     return Port(info.name, info.name, name, sizes if tensor.HasField("shape") else None)
 
 
-def _texts(array: Array, convert: Any) -> Array:
-    """ONNX Runtime has strings as text, and TensorFlow as bytes."""
-    return (
-        np.asarray(np.frompyfunc(convert, 1, 1)(array), object)
-        if array.dtype.kind == "O"
-        else array
-    )
+def map_strings(array: Array, convert: Callable[[Any], Any]) -> Array:
+    """ONNX Runtime has strings as text, and TensorFlow as bytes. Other arrays stay as they are."""
+    if array.dtype.kind != "O":
+        return array
+    return np.asarray(np.frompyfunc(convert, 1, 1)(array), object)

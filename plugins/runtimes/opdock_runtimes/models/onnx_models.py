@@ -7,9 +7,8 @@ from collections.abc import Collection
 from typing import Any
 
 from opdock.extend import Converter, Program, Run, Switch
-from opdock_runtimes.models import onnx_files
+from opdock_runtimes.models import LARGE_MODEL_BYTES, onnx_files
 
-_LARGE = 2**27
 _OPTIMIZERS = ("remove_back_to_back", "optimize_transpose", "fold_constants", "merge_duplication")
 """Those of tf2onnx that rewrite most. The others are turned off only all at once."""
 _SCRIPT = """
@@ -38,7 +37,7 @@ def convert(program: Program, without: Collection[str] | None = (), optimizes: b
     graph_def, inputs, outputs, tables = _frozen(program)
     with tf.Graph().as_default() as graph:
         tf.graph_util.import_graph_def(graph_def, name="")
-        is_large = graph_def.ByteSize() > _LARGE
+        is_large = graph_def.ByteSize() > LARGE_MODEL_BYTES
         del graph_def
         converted = tfonnx.process_tf_graph(
             graph,
@@ -93,12 +92,8 @@ def _frozen(program: Program) -> tuple[Any, list[str], list[str], Any]:
         outputs = [tf.identity(graph.get_tensor_by_name(p.tensor)).name for p in program.outputs]
         graph_def = graph.as_graph_def(add_shapes=True)
     with tf.Graph().as_default():
-        return (
-            tf_loader.tf_optimize(inputs, outputs, graph_def),
-            inputs,
-            outputs,
-            _tables(graph_def),
-        )
+        optimized = tf_loader.tf_optimize(inputs, outputs, graph_def)
+    return optimized, inputs, outputs, _tables(graph_def)
 
 
 def _tables(graph_def: Any) -> dict[bytes, tuple[Any, Any]]:

@@ -1,7 +1,7 @@
 """Runs a `.tflite` file on LiteRT, with floats at its interface, and reads its inner tensors."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,10 @@ class Loaded:
     ) -> None:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-        resolvers = (OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES, OpResolverType.AUTO)
+        without_xnnpack = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self.interpreter = interpreter = Interpreter(
             model_content=content,
-            experimental_op_resolver_type=resolvers[with_xnnpack],
+            experimental_op_resolver_type=OpResolverType.AUTO if with_xnnpack else without_xnnpack,
             experimental_preserve_all_tensors=keeps_tensors,
         )
         signatures = list(interpreter.get_signature_list())
@@ -39,7 +39,7 @@ class Loaded:
             runner = interpreter.get_signature_runner(key)
             self.inputs = _in_order(runner.get_input_details(), self.inputs)
             self.outputs = _in_order(runner.get_output_details(), self.outputs)
-            self._runner = runner if signatures.index(key) or len(signatures) > 1 else None
+            self._runner = runner if len(signatures) > 1 else None
         self._shapes: object = None
 
     def by_name(self, inputs: Sequence[str], outputs: Sequence[str]) -> Run:
@@ -62,14 +62,29 @@ class Loaded:
         for name, array in arrays.items():
             interpreter.set_tensor(self.inputs[name]["index"], array)
         interpreter.invoke()
-        now = {each["index"]: each for each in interpreter.get_output_details()}
-        return {name: self.tensor(now[each["index"]]) for name, each in self.outputs.items()}
+        results = read_outputs(interpreter, self.outputs.values())
+        return dict(zip(self.outputs, results, strict=True))
 
-    def tensor(self, details: _Details) -> Array:
-        dtype = object if details["dtype"] == np.bytes_ else details["dtype"]
-        if 0 in details["shape"]:  # The interpreter refuses to read it.
-            return np.empty(details["shape"], dtype)
-        return np.asarray(self.interpreter.get_tensor(details["index"]), dtype)
+
+def as_input(array: Array) -> Array:
+    """The interpreter reads a scalar string's memory as its text, so it cannot be an object."""
+    if array.dtype.kind != "O" or array.ndim:
+        return array
+    text = array.item()
+    return np.array(text) if text else np.ndarray((), "S0")  # `np.array(b"")` holds one zero byte.
+
+
+def read_outputs(interpreter: Any, outputs: Iterable[_Details]) -> list[Array]:
+    """Their details are looked up anew, since a run may change their shapes."""
+    now = {each["index"]: each for each in interpreter.get_output_details()}
+    return [_tensor(interpreter, now[each["index"]]) for each in outputs]
+
+
+def _tensor(interpreter: Any, details: _Details) -> Array:
+    dtype = object if details["dtype"] == np.bytes_ else details["dtype"]
+    if 0 in details["shape"]:  # The interpreter refuses to read it.
+        return np.empty(details["shape"], dtype)
+    return np.asarray(interpreter.get_tensor(details["index"]), dtype)
 
 
 def read(path: Path, signature: str) -> ConvertedFile:
@@ -82,7 +97,7 @@ def read(path: Path, signature: str) -> ConvertedFile:
         raise ModelError(f"{path}: {error}") from None
     inputs, outputs = list(loaded.inputs), list(loaded.outputs)
     tensors = {each["index"]: each for each in loaded.interpreter.get_tensor_details()}
-    operators = _operators(content)
+    operators = operators_of(content)
     computed = [index for _, made in operators for index in made if index in tensors]
 
     def layers(arrays: Sequence[Array]) -> list[Layer]:
@@ -114,7 +129,7 @@ def _in_order(named: Mapping[str, _Details], listed: Mapping[str, _Details]) -> 
     return dict(sorted(named.items(), key=lambda item: places.get(item[1]["index"], 0)))
 
 
-def _operators(content: bytes) -> list[tuple[list[int], list[int]]]:
+def operators_of(content: bytes) -> list[tuple[list[int], list[int]]]:
     """Return the tensors that each operator of the main graph reads and makes, in order."""
     from ai_edge_litert.schema_py_generated import Model
 
@@ -146,7 +161,7 @@ def _layer(loaded: Loaded, details: _Details | None) -> Layer | None:
     if details is None or not (_step(details) or details["dtype"] == np.float32):
         return None
     try:
-        value = _as_floats(loaded.tensor(details), details)
+        value = _as_floats(_tensor(loaded.interpreter, details), details)
     except ValueError:  # A delegate keeps it to itself.
         return None
     return Layer(details["name"].split(";"), value, _step(details), _limits(details))
@@ -165,10 +180,8 @@ def _limits(details: _Details) -> tuple[float, float] | None:
 
 def _stored(array: Array, details: _Details) -> Array:
     """Return an input as the interpreter takes it."""
-    if array.dtype.kind == "O" and not array.ndim:  # It would read the object's memory as text.
-        return np.array(array.item())
     if not _step(details) or array.dtype == details["dtype"]:
-        return array
+        return as_input(array)
     (step, zero), whole = details["quantization"], np.iinfo(details["dtype"])
     return np.asarray(np.clip(np.rint(array / step) + zero, whole.min, whole.max), whole.dtype)
 

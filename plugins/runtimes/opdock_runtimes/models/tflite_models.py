@@ -7,9 +7,8 @@ import tempfile
 from pathlib import Path
 
 from opdock.extend import Converter, Program, Run, Switch
-from opdock_runtimes.models import tflite_files
+from opdock_runtimes.models import LARGE_MODEL_BYTES, tflite_files
 
-_LARGE = 2**27
 _SCRIPT = """
 def run(function, inputs):
     import tempfile
@@ -20,7 +19,11 @@ def run(function, inputs):
         tf.saved_model.save(tf.Module(), folder, function.get_concrete_function())
         model = tf.lite.TFLiteConverter.from_saved_model(folder).convert()
     runner = Interpreter(model_content=model).get_signature_runner()
-    outputs = runner(**{f"input_{index}": array for index, array in enumerate(inputs)})
+    feed = {f"input_{index}": array for index, array in enumerate(inputs)}
+    for name, x in feed.items():
+        if x.dtype == object and not x.ndim:  # LiteRT would take the object's address for its text.
+            feed[name] = np.ndarray((), f"S{len(x.item())}", x.item())
+    outputs = runner(**feed)
     return [outputs[f"output_{index}"] for index in range(len(outputs))]
 """
 
@@ -35,7 +38,7 @@ def convert(program: Program, with_xnnpack: bool = True) -> Run:
         with tempfile.TemporaryDirectory() as folder:
             _save(program, f"{folder}/model", inputs, outputs)
             content = _flatbuffer(f"{folder}/model", "serving_default")
-    if len(content) > _LARGE:
+    if len(content) > LARGE_MODEL_BYTES:
         gc.collect()  # The converter leaves copies of the weights in cycles.
     return tflite_files.Loaded(content, program.signature, with_xnnpack).by_name(inputs, outputs)
 
@@ -65,7 +68,7 @@ def _flatbuffer(folder: str, signature: str) -> bytes:
 
     try:
         converter = tf.lite.TFLiteConverter.from_saved_model(folder, [signature])
-        if sum(path.stat().st_size for path in Path(folder).rglob("*.*")) > _LARGE:
+        if sum(path.stat().st_size for path in Path(folder).rglob("*.*")) > LARGE_MODEL_BYTES:
             gc.collect()  # It has loaded the model, only to list its signatures.
             # The same model with its weights at the file's end, which saves three copies of them.
             converter._experimental_use_buffer_offset = True
