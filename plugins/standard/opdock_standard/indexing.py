@@ -24,10 +24,10 @@ def expect_shape(name: str, array: Array, shape: Sequence[int]) -> None:
         raise ValueError(f"{name} has the shape {array.shape}, expected {tuple(shape)}")
 
 
-def limit_size(draw: Draw, *shapes: Sequence[int]) -> None:
+def limit_size(draw: Draw, *shapes: Sequence[int], most: int = MAX_RESULT_ELEMENTS) -> None:
     """Reject a sample that asks for a huge result, which the kit cannot tell from its inputs."""
-    if max(map(math.prod, shapes)) > MAX_RESULT_ELEMENTS:
-        draw.reject(f"a result has more than {MAX_RESULT_ELEMENTS} elements")
+    if max(map(math.prod, shapes)) > most:
+        draw.reject(f"a result has more than {most} elements")
 
 
 # Strided slices.

@@ -6,14 +6,7 @@ import tensorflow as tf
 
 from opdock import Chain
 from opdock_standard.chains.formulas import pattern
-from opdock_standard.chains.steps import (
-    NUMBERS,
-    REDUCTIONS,
-    Tensor,
-    length,
-    number,
-    one_of,
-)
+from opdock_standard.chains.steps import NUMBERS, REDUCTIONS, Tensor, length, number, one_of
 
 
 def _keeping_shape(c: Chain, x: Tensor) -> Tensor:

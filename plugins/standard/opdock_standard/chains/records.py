@@ -55,7 +55,8 @@ def constant_of(node: ChainNode) -> Array:
 
 def operand_of(node: ChainNode, besides: str) -> Array:
     """Of a node's two inputs, the one that does not come from one of these ops."""
-    return np.asarray(node.inputs[node.sources[0] in besides.split()])
+    index = 1 if node.sources[0] in besides.split() else 0
+    return np.asarray(node.inputs[index])
 
 
 def ramp(*shape: int) -> Array:

@@ -5,15 +5,7 @@ from typing import Any
 import numpy as np
 
 from opdock import Array
-from opdock.testing import (
-    FINITE,
-    POSITIVE,
-    Accumulates,
-    Draw,
-    Normwise,
-    Sample,
-    Ulps,
-)
+from opdock.testing import FINITE, POSITIVE, Accumulates, Draw, Normwise, Sample, Ulps
 from opdock_standard.accumulation import error_growth
 from opdock_standard.family import Family
 from opdock_standard.indexing import expect_shape

@@ -28,6 +28,7 @@ from opdock_standard.windows import (
     draw_windows,
     from_channels_last,
     in_format,
+    is_channels_first,
     to_channels_last,
 )
 
@@ -212,11 +213,11 @@ def has_spread(got: Array, expected: Any) -> Array | bool:
     return np.asarray(~np.isfinite(got))
 
 
-ON_A_GPU = {"gpu": ByTransforms(also_right=has_spread)}
+_ON_A_GPU = {"gpu": ByTransforms(also_right=has_spread)}
 
 
 def _add(op: str, reference: Callable[..., Array], samples: Samples, **options: Any) -> None:
-    family.add(op, reference, samples, Accumulates(), compare_on=ON_A_GPU, **options)
+    family.add(op, reference, samples, Accumulates(), compare_on=_ON_A_GPU, **options)
 
 
 _add("Conv2D", masking_overflow(convolve), convolutions(2), effort=2, unspecified=OVERFLOW)
@@ -241,6 +242,38 @@ _add(
     depthwise_backprop_input,
     convolutions(2, is_depthwise=True),
 )
+
+
+def general_convolutions(draw: Draw) -> Sample:
+    """Those of Conv2D and Conv3D, with one to three batch axes."""
+    rank = draw.choice([2, 3])
+    sample = convolutions(rank)(draw)
+    is_first, input = is_channels_first(sample["data_format"]), sample["input"]
+    if rank == 3 and sample["padding"] == "EXPLICIT":
+        if draw.boolean(0.95):  # TensorFlow's CPU kernel aborts, which costs a worker each time.
+            draw.reject("explicit padding in three dimensions is drawn seldom")
+        draw.optional("the kernel does not take explicit padding in three dimensions")
+    batch = [len(input)]
+    for _ in range(draw.choice([0, 0, 1, 2])):
+        factor = math.gcd(batch[-1], draw.choice([2, 3]))
+        batch[-1:] = factor, batch[-1] // factor
+    return sample | {
+        "input": input.reshape(*batch, *input.shape[1:]),
+        "data_format": "CHANNELS_FIRST" if is_first else "CHANNELS_LAST",
+        "batch_dims": len(batch),
+        "groups": input.shape[1 if is_first else -1] // sample["filter"].shape[-2],
+    }
+
+
+def conv(input: Array, filter: Array, *, data_format: str, batch_dims: int, **attrs: Any) -> Array:
+    spatial = "DHW"[5 - filter.ndim :]
+    letters = f"NC{spatial}" if data_format == "CHANNELS_FIRST" else f"N{spatial}C"
+    batch, rest = input.shape[:batch_dims], input.shape[batch_dims:]
+    output = convolve(input.reshape(math.prod(batch), *rest), filter, data_format=letters, **attrs)
+    return output.reshape(batch + output.shape[1:])
+
+
+_add("Conv", masking_overflow(conv), general_convolutions, unspecified=OVERFLOW)
 
 
 def image_windows(draw: Draw) -> Sample:

@@ -40,7 +40,8 @@ def padded_boxes(draw: Draw) -> Sample:
 
 
 def _padded(values: Array, size: Array, pads: bool) -> Array:
-    return np.ma.concatenate([values, np.ma.masked_all((size - len(values)) * pads, values.dtype)])  # type: ignore[no-any-return]
+    padding = np.ma.masked_all(size - len(values) if pads else 0, values.dtype)
+    return np.ma.masked_array(np.ma.concatenate([values, padding]))
 
 
 @family.spec("NonMaxSuppressionV4", samples=padded_boxes, compare=EXACT, unspecified=PADDING)

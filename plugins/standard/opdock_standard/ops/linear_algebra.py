@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 
 from opdock import Array, Check, Trial, UnsupportedError
-from opdock.testing import FINITE, Comparison, Draw, Sample, assert_close, epsilon
+from opdock.extend.testing import numbers
+from opdock.testing import FINITE, Comparison, Draw, Sample, Ulps, assert_close, epsilon
 from opdock_standard.family import DIFFERENTIATED, Family
 from opdock_standard.indexing import expect_shape, limit_size
 from opdock_standard.ops.matrices import adjoint_of
@@ -58,8 +60,7 @@ def _batch(draw: Draw) -> list[int]:
 
 
 def _gaussian(draw: Draw, shape: Sequence[int]) -> Array:
-    if math.prod(shape) > MAX_ELEMENTS:
-        draw.reject("the matrices are too large")
+    limit_size(draw, shape, most=MAX_ELEMENTS)
     real = draw.rng.normal(size=shape)
     return real + 1j * draw.rng.normal(size=shape) if "complex" in draw.dtype else real
 
@@ -108,6 +109,24 @@ def invertible_matrices(draw: Draw) -> Sample:
 
 
 family.add("MatrixDeterminant", lambda input: np.linalg.det(input), invertible_matrices, SOLVES)
+
+
+def regular_and_singular_matrices(draw: Draw) -> Sample:
+    """Batches of well-conditioned matrices of up to 130 rows, and some with a row of zeros."""
+    matrices = invertible_matrices(draw)["input"]
+    if draw.values == "extreme":
+        matrices *= draw.rng.random([*matrices.shape[:-1], 1]) * matrices.shape[-1] > 0.5
+    return {"input": matrices}
+
+
+@family.spec(
+    "LogMatrixDeterminant",
+    samples=regular_and_singular_matrices,
+    # Each pivot adds its relative error to both results.
+    compare=Ulps(16, scale=lambda input: input.shape[-1]),
+)
+def log_determinant(input: Array) -> Any:
+    return tuple(np.linalg.slogdet(input))
 
 
 @family.spec("MatrixInverse", samples=invertible_matrices, compare=SOLVES)
@@ -159,8 +178,7 @@ def hermitian_matrices(draw: Draw) -> Sample:
     elif draw.values == "ordinary":
         matrices = _with_separate_values(draw, [*batch, side, side], is_hermitian=True)
     else:
-        if math.prod(batch) * side**2 > MAX_ELEMENTS:
-            draw.reject("the matrices are too large")
+        limit_size(draw, [*batch, side, side], most=MAX_ELEMENTS)
         matrices = draw.array("input", [*batch, side, side], FINITE)
     matrices = _hermitian_part(matrices)
     # Cholesky's derivatives are those at a whole Hermitian matrix.
@@ -172,8 +190,7 @@ def any_matrices(draw: Draw) -> Sample:
     shape = [*_batch(draw), _side(draw), _side(draw)]
     if draw.boolean(0.25):
         shape[-1] = shape[-2]
-    if math.prod(shape[:-2]) * max(shape[-2:]) ** 2 > MAX_ELEMENTS:
-        draw.reject("the matrices are too large")
+    limit_size(draw, [*shape[:-2], max(shape[-2:]) ** 2], most=MAX_ELEMENTS)
     if draw.values == "ordinary":
         return {"input": _with_separate_values(draw, shape)}
     matrices = draw.array("input", shape, FINITE)
@@ -187,15 +204,14 @@ def _tolerance(dtype: Any, matrices: Array) -> float:
     return _relative_error(dtype, max(matrices.shape[-2:]))
 
 
-def assert_reproduces(name: str, product: Array, input: Array, dtype: Any) -> None:
-    norms = np.linalg.norm(input, axis=(-2, -1), keepdims=True) / math.sqrt(
-        min(input.shape[-2:]) or 1
-    )
+def _assert_reproduces(name: str, product: Array, input: Array, dtype: Any) -> None:
+    side = min(input.shape[-2:]) or 1
+    norms = np.linalg.norm(input, axis=(-2, -1), keepdims=True) / math.sqrt(side)
     assert_close(name, product, input, _tolerance(dtype, input) * norms)
 
 
 def _assert_orthonormal(name: str, vectors: Array) -> None:
-    products = adjoint_of(_wide(vectors)) @ _wide(vectors)
+    products = adjoint_of(numbers.widen(vectors)) @ numbers.widen(vectors)
     identity = np.broadcast_to(np.eye(vectors.shape[-1]), products.shape)
     assert_close(f"{name}^H {name}", products, identity, _tolerance(vectors.dtype, vectors))
 
@@ -203,10 +219,6 @@ def _assert_orthonormal(name: str, vectors: Array) -> None:
 def _assert_spectrum(name: str, got: Array, expected: Array, input: Array) -> None:
     largest = np.abs(expected).max(axis=-1, keepdims=True, initial=0)
     assert_close(name, got, expected, _tolerance(got.dtype, input) * largest)
-
-
-def _wide(array: Array) -> Array:
-    return array.astype(complex if array.dtype.kind == "c" else float)
 
 
 def is_cholesky_factor(got: Array, _: Array, input: Array) -> None:
@@ -224,11 +236,30 @@ def cholesky(input: Array) -> Array:
     return np.linalg.cholesky(_hermitian_part(input))
 
 
+def is_lu(got: Any, _: Any, input: Array) -> None:
+    """p is a permutation, and the product of the two triangles is the input's rows in its order."""
+    side, packed = input.shape[-1], numbers.widen(got.lu)
+    assert_close("the sorted p", np.sort(got.p), np.broadcast_to(np.arange(side), got.p.shape))
+    product = (np.tril(packed, -1) + np.eye(side)) @ np.triu(packed)
+    reordered = np.take_along_axis(input, got.p[..., None], -2)
+    _assert_reproduces("l u", product, reordered, got.lu.dtype)
+
+
+@family.spec("Lu", samples=invertible_matrices, compare=is_lu, unspecified="The choice of pivots.")
+def lu(input: Array) -> tuple[Array, Array]:
+    if input.ndim < 2 or input.shape[-1] != input.shape[-2]:
+        raise ValueError("the matrices must be square")
+    if not input.size:
+        return input, np.zeros(input.shape[:-1], int)
+    permutation, lower, upper = scipy.linalg.lu(input)
+    return np.tril(lower, -1) + upper, permutation.real.argmax(axis=-2)
+
+
 def is_qr(got: Any, _: Any, input: Array) -> None:
     """q has orthonormal columns, r is upper triangular, and their product is the input."""
     _assert_orthonormal("q", got.q)
-    assert_close("r", got.r, np.triu(_wide(got.r)))
-    assert_reproduces("q r", _wide(got.q) @ _wide(got.r), input, got.q.dtype)
+    assert_close("r", got.r, np.triu(numbers.widen(got.r)))
+    _assert_reproduces("q r", numbers.widen(got.q) @ numbers.widen(got.r), input, got.q.dtype)
 
 
 @family.spec("Qr", samples=any_matrices, compare=is_qr, differentiable=False, unspecified=VECTORS)
@@ -242,8 +273,9 @@ def is_eigendecomposition(got: Any, expected: Any, input: Array, *, compute_v: b
     _assert_spectrum("e", got.e, expected.e, input)
     if compute_v:
         _assert_orthonormal("v", got.v)
-        product = _wide(got.v) * _wide(got.e)[..., None, :] @ adjoint_of(_wide(got.v))
-        assert_reproduces("v diag(e) v^H", product, matrices, got.v.dtype)
+        v = numbers.widen(got.v)
+        product = v * numbers.widen(got.e)[..., None, :] @ adjoint_of(v)
+        _assert_reproduces("v diag(e) v^H", product, matrices, got.v.dtype)
 
 
 @family.spec(
@@ -264,9 +296,9 @@ def is_svd(got: Any, expected: Any, input: Array, *, compute_uv: bool) -> None:
     if compute_uv:
         _assert_orthonormal("u", got.u)
         _assert_orthonormal("v", got.v)
-        u, v = (_wide(vectors)[..., : got.s.shape[-1]] for vectors in (got.u, got.v))
-        product = u * _wide(got.s)[..., None, :] @ adjoint_of(v)
-        assert_reproduces("u diag(s) v^H", product, input, got.u.dtype)
+        u, v = (numbers.widen(vectors)[..., : got.s.shape[-1]] for vectors in (got.u, got.v))
+        product = u * numbers.widen(got.s)[..., None, :] @ adjoint_of(v)
+        _assert_reproduces("u diag(s) v^H", product, input, got.u.dtype)
 
 
 @family.spec(

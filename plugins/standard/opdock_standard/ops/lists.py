@@ -43,21 +43,21 @@ class Script:
 
     def from_tensor(self, count: int, element_shape: Any = None) -> _List:
         whole = self._new([count, *self.shape])
-        inputs = {"tensor": whole.value, "element_shape": self._or_known(element_shape)}
-        step = self._add("FromTensor", {}, inputs, gradients=self._of(tensor=whole))
+        inputs = {"tensor": whole.value, "element_shape": self._element_shape(element_shape)}
+        step = self._add("FromTensor", {}, inputs, gradients=self._gradients_of(tensor=whole))
         items = (_Item(whole.value[at, ...], whole.gradient[at, ...]) for at in range(count))
         return _List(step.output("output_handle"), tuple(items))
 
     def reserve(self, count: int, element_shape: Any = None) -> _List:
         """An item that was never set reads as zeros."""
-        inputs = {"element_shape": self._or_known(element_shape), "num_elements": count}
+        inputs = {"element_shape": self._element_shape(element_shape), "num_elements": count}
         step = self._add("Reserve", {"element_dtype": self.dtype}, inputs)
         items = (self._new(self.shape) for _ in range(count))
         blanks = (item._replace(value=zeros(self.shape, item.value)) for item in items)
         return _List(step.output("handle"), tuple(blanks))
 
     def empty(self, most: int) -> _List:
-        inputs = {"element_shape": self._or_known(None), "max_num_elements": most}
+        inputs = {"element_shape": self._element_shape(), "max_num_elements": most}
         self.steps.append(Step("EmptyTensorList", {"element_dtype": self.dtype}, inputs))
         return _List(self.steps[-1].output("handle"), ())
 
@@ -69,18 +69,17 @@ class Script:
         given, item = source or self._given()
         grows = {"resize_if_index_out_of_bounds": True} if at >= len(of.items) else {}
         inputs = {"input_handle": of.handle, "index": _index(at), "item": given}
-        step = self._add("SetItem", grows, inputs, gradients={} if source else self._of(item=item))
-        gap = [_Item(zeros(self.shape, item.value), np.zeros_like(item.gradient))] * (
-            at - len(of.items)
-        )
-        return _List(
-            step.output("output_handle"), (*of.items[:at], *gap, item, *of.items[at + 1 :])
-        )
+        gradients = {} if source else self._gradients_of(item=item)
+        step = self._add("SetItem", grows, inputs, gradients=gradients)
+        blank = _Item(zeros(self.shape, item.value), np.zeros_like(item.gradient))
+        gap = [blank] * (at - len(of.items))
+        items = (*of.items[:at], *gap, item, *of.items[at + 1 :])
+        return _List(step.output("output_handle"), items)
 
     def push_back(self, of: _List) -> _List:
         given, item = self._given()
         inputs = {"input_handle": of.handle, "tensor": given}
-        step = self._add("PushBack", {}, inputs, gradients=self._of(tensor=item))
+        step = self._add("PushBack", {}, inputs, gradients=self._gradients_of(tensor=item))
         return _List(step.output("output_handle"), (*of.items, item))
 
     def pop_back(self, of: _List) -> _List:
@@ -102,10 +101,8 @@ class Script:
 
     def refused(self, op: str, of: _List, attrs: Mapping[str, Any], **inputs: Any) -> None:
         if op in ("GetItem", "PopBack", "Stack"):
-            attrs, inputs["element_shape"] = (
-                {"element_dtype": self.dtype, **attrs},
-                self._or_known(None),
-            )
+            attrs = {"element_dtype": self.dtype, **attrs}
+            inputs["element_shape"] = self._element_shape()
         self._add(op, attrs, {"input_handle": of.handle, **inputs}, raises=Exception)
 
     def values(self, shape: Sequence[int]) -> Array:
@@ -123,7 +120,7 @@ class Script:
             upstream[output] = FINITE.draw(self.rng, item.value.shape, self.dtype, "ties")
             item.gradient[...] += upstream[output].astype(item.gradient.dtype)
         attrs = {"element_dtype": self.dtype, **(attrs or {})}
-        inputs |= {"input_handle": of.handle, "element_shape": self._or_known(None)}
+        inputs |= {"input_handle": of.handle, "element_shape": self._element_shape()}
         return self._add(op, attrs, inputs, expected={output: item.value}, upstream=upstream)
 
     def _new(self, shape: Sequence[int]) -> _Item:
@@ -135,13 +132,13 @@ class Script:
         item = self._new(self.shape)
         return item.value, item
 
-    def _of(self, **items: _Item) -> dict[str, Array]:
+    def _gradients_of(self, **items: _Item) -> dict[str, Array]:
         return {name: item.gradient for name, item in items.items() if self.has_gradients}
 
-    def _or_known(self, element_shape: Any) -> Any:
-        # An empty Python list has no integer dtype.
-        known = self.shape or np.zeros(0, np.int32)
-        return known if element_shape is None else element_shape
+    def _element_shape(self, given: Any = None) -> Any:
+        if given is not None:
+            return given
+        return self.shape or np.zeros(0, np.int32)  # An empty Python list has no integer dtype.
 
     def _add(self, op: str, attrs: Mapping[str, Any], inputs: Any, **rest: Any) -> Step:
         self.steps.append(Step(f"TensorList{op}", attrs, inputs, **rest))
@@ -206,8 +203,9 @@ def calls(
                 lists.append(result)
         for each in lists:
             script.stack(each)
-        for op in () if has_gradients or rank else ops:
-            _mistakes(script, op)
+        if rank == 0 and not has_gradients:
+            for op in ops:
+                _mistakes(script, op)
         steps += script.steps
     return steps
 

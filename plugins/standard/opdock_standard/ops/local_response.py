@@ -6,12 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from opdock import Array
-from opdock.testing import (
-    FINITE,
-    Draw,
-    Sample,
-    Ulps,
-)
+from opdock.testing import FINITE, Draw, Sample, Ulps
 from opdock_standard.family import Family
 from opdock_standard.indexing import expect_shape
 

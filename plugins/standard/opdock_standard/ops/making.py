@@ -10,6 +10,7 @@ from opdock.extend.testing import numbers
 from opdock.testing import EXACT, FINITE, IDENTICAL, WIDE, Draw, Sample, Ulps, unary
 from opdock_standard.arithmetic import limits_of
 from opdock_standard.family import Family
+from opdock_standard.indexing import limit_size
 
 family = Family("Making and measuring")
 
@@ -31,11 +32,39 @@ def zeros_like(x: Array, *, T: str) -> Array:
     return np.full_like(x, b"" if T == "string" else 0)
 
 
+def tensor_lists(draw: Draw) -> Sample:
+    """One to four tensors, each of a rank from 0 to 6."""
+    return {"input": [draw.array("input", draw.shape(), WIDE) for _ in range(draw.integer(1, 4))]}
+
+
+@family.spec("ShapeN", samples=tensor_lists, compare=EXACT, effort=0.3)
+def shapes(input: list[Array]) -> list[Array]:
+    return [np.array(tensor.shape, np.int64) for tensor in input]
+
+
+def two_shapes(draw: Draw) -> Sample:
+    """Two shapes of rank 0 to 6 that broadcast together, some with a size at the dtype's limit."""
+    first, second = draw.broadcast_shapes(2, max_rank=6)
+    if first and second[-1:] in ([], [1]):
+        first[-1] = draw.or_limit("s0", first[-1])
+    return {"s0": first, "s1": second}
+
+
+@family.spec("BroadcastArgs", samples=two_shapes, compare=EXACT)
+def broadcast_args(s0: Array, s1: Array) -> Array:
+    if s0.ndim != 1 or s1.ndim != 1:
+        raise ValueError("the shapes must be vectors")
+    rank = max(s0.size, s1.size)
+    s0, s1 = (np.pad(shape, (rank - shape.size, 0), constant_values=1) for shape in (s0, s1))
+    if ((s0 != s1) & (s0 != 1) & (s1 != 1)).any():
+        raise ValueError("the shapes do not broadcast")
+    return np.where(s0 == 1, s1, s0)
+
+
 def fills(draw: Draw) -> Sample:
     """A shape of rank 0 to 6, and one value."""
     shape = draw.shape()
-    if math.prod(shape) > 10**6:
-        draw.reject("the output is too large")
+    limit_size(draw, shape, most=10**6)
     return {"dims": shape, "value": draw.array("value", [], WIDE)}
 
 

@@ -9,11 +9,9 @@ import numpy as np
 from opdock import Array
 from opdock.testing import ANY, FINITE, IDENTICAL, WIDE, Accumulates, Draw, Sample, masking_overflow
 from opdock_standard.family import OVERFLOW, Family
-from opdock_standard.indexing import expect_shape, zeros
+from opdock_standard.indexing import expect_shape, limit_size, zeros
 
 family = Family("Matrices")
-
-MAX_OUTPUT_ELEMENTS = 2**20
 
 
 # Products.
@@ -30,8 +28,7 @@ def factors(draw: Draw) -> Sample:
     else:
         batches = draw.broadcast_shapes(2, max_rank=3)
     rows, columns, inner = draw.size(), draw.size(), draw.size()
-    if math.prod(np.broadcast_shapes(*batches)) * rows * columns > MAX_OUTPUT_ELEMENTS:
-        draw.reject("the product is too large")
+    limit_size(draw, [*np.broadcast_shapes(*batches), rows, columns])
     sample: Sample = {flag: draw.boolean() for flag in flags}
     left = [inner, rows] if sample[flags[0]] else [rows, inner]
     right = [columns, inner] if sample[flags[1]] else [inner, columns]
@@ -96,7 +93,8 @@ def equations(draw: Draw) -> Sample:
     for label in string.ascii_letters[24 : 24 + draw.rank(0, 5)]:
         sizes[label] = draw.size()
         holders = draw.choice([operands, operands, operands[:1], operands[-1:]])
-        for labels in holders + holders[: draw.boolean(0.12)]:
+        repeating = holders[:1] if draw.boolean(0.12) else []
+        for labels in holders + repeating:
             insert(labels, label)
         if draw.boolean(0.6):
             insert(output, label)
@@ -113,8 +111,7 @@ def equations(draw: Draw) -> Sample:
     output_shape = shape(output, np.broadcast_shapes(*batches))
     if max(map(len, [*shapes, output_shape])) > 6:
         draw.reject("a tensor has more than 6 axes")
-    if math.prod(sizes.values()) * math.prod(np.broadcast_shapes(*batches)) > 2**21:
-        draw.reject("the product has too many terms")
+    limit_size(draw, [*sizes.values(), *np.broadcast_shapes(*batches)], most=2**21)
     # A kernel may sum such a label before it multiplies, which changes what an infinity gives.
     has_own_sums = bool((set(operands[0]) ^ set(operands[-1])) - set(output))
     return {
@@ -162,8 +159,7 @@ family.add(
 def diagonals(draw: Draw) -> Sample:
     """A diagonal of rank 1 to 3, or the tensor of twice that rank which holds it."""
     shape, (name,) = [draw.size(largest=300) for _ in range(draw.rank(1, 3))], draw.inputs
-    if math.prod(shape) ** 2 > MAX_OUTPUT_ELEMENTS:
-        draw.reject("the tensor is too large")
+    limit_size(draw, 2 * shape)
     return {name: draw.array(name, shape if name == "diagonal" else 2 * shape, WIDE)}
 
 
@@ -227,8 +223,7 @@ def matrix_diagonals(draw: Draw) -> Sample:
     rows, columns = draw.size(int(is_v3)), draw.size(int(is_v3))
     if "input" not in draw.inputs and not is_v3:
         rows = columns = min(columns, 300)
-    if math.prod(batch) * rows * columns > MAX_OUTPUT_ELEMENTS:
-        draw.reject("the matrices are too large")
+    limit_size(draw, [*batch, rows, columns])
     sample: Sample = {}
     packed: tuple[int, ...] = (min(rows, columns),)
     if is_v3:

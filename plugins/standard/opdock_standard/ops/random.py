@@ -24,6 +24,7 @@ from opdock.testing import (
 )
 from opdock_standard.arithmetic import limits_of
 from opdock_standard.family import Family
+from opdock_standard.indexing import limit_size
 
 family = Family("Random")
 
@@ -69,9 +70,8 @@ def _seeds(draw: Draw) -> Sample:
 def _shape(draw: Draw) -> list[int]:
     """Every other one gets a further axis, so that each dtype has cases with enough draws."""
     shape = draw.shape(max_rank=5)
+    limit_size(draw, shape, most=10**6)
     count = math.prod(shape)
-    if count > 10**6:
-        draw.reject("the output is too large")
     if draw.in_turn([False, True]) and 0 < count < ENOUGH_DRAWS:
         shape.append(ENOUGH_DRAWS // count + 1)
     return shape

@@ -97,9 +97,8 @@ def _footprints(length: int, size: int, align_corners: bool) -> Taps:
     width = numerator / denominator or 1.0  # A single pixel is the mean of any footprint.
     starts = np.arange(size)[:, None] * width
     pixels = np.floor(starts).astype(int) + np.arange(math.ceil(width) + 1)
-    return pixels, (np.minimum(pixels + 1, starts + width) - np.maximum(pixels, starts)).clip(
-        0
-    ) / width
+    overlaps = np.minimum(pixels + 1, starts + width) - np.maximum(pixels, starts)
+    return pixels, overlaps.clip(0) / width
 
 
 @family.spec("ResizeArea", samples=area_resizings, compare=Interpolates("images"))
@@ -231,14 +230,10 @@ def _is_rounded_otherwise(got: Array, expected: Any) -> Array | bool:
     allowed = _Projects().allowed_error(expected)
     if not numbers.is_integer(got.dtype) or not allowed:
         return False
-    exact = expected.evaluate(_with_float_images(expected.arguments))
+    arguments = expected.arguments
+    with_floats = {**arguments.inputs, "images": arguments.inputs["images"] * 1.0}
+    exact = expected.evaluate(replace(arguments, inputs=with_floats))
     return np.asarray(np.abs(got - np.ma.getdata(exact)) < 1 + allowed)
-
-
-def _with_float_images(arguments: Any) -> Any:
-    return replace(
-        arguments, inputs={**arguments.inputs, "images": arguments.inputs["images"] * 1.0}
-    )
 
 
 @family.spec(
@@ -307,19 +302,15 @@ def crop_grad_boxes(grads: Array, image: Array, boxes: Array, box_ind: Array) ->
     for at, (axis, length) in enumerate(zip(axes, spatial_sizes(image), strict=True)):
         (below, _), (above, _) = axis.sources
         steps = axis.is_inside * (length - 1.0)
-        sloped = [
-            *axes[:at],
-            axis._replace(sources=[(below, -steps), (above, steps)]),
-            *axes[at + 1 :],
-        ]
+        sloped = list(axes)
+        sloped[at] = axis._replace(sources=[(below, -steps), (above, steps)])
         slopes = sum(image[index] * weight for index, weight in corners(box_ind, *sloped))
         pulls = (grads * slopes).sum(axis=(2 - at, 3))
         shares = np.linspace(0, 1, pulls.shape[1]) if pulls.shape[1] > 1 else np.array([0.5])
         ends = np.column_stack([1 - shares, shares])
         result[:, at::2], points = pulls @ ends, boxes[:, at::2] @ ends.T * (length - 1)
-        is_open |= (np.abs(points - np.rint(points)) < 2 * COORDINATE_ERROR).any(axis=1) & (
-            length > 1
-        )
+        if length > 1:
+            is_open |= (np.abs(points - np.rint(points)) < 2 * COORDINATE_ERROR).any(axis=1)
     return masked(result, is_open[:, None])
 
 
@@ -349,12 +340,11 @@ def dilation(input: Array, filter: Array, *, rates: Sequence[int], **attrs: Any)
     windows = Windows.of(input.shape, filter.shape[:2], dilations=rates, **attrs)
     patches, is_inside = windows.patches(input), windows.is_inside[..., None]
     offsets = filter.reshape(math.prod(filter.shape[:2]), input.shape[-1])
-    sums, is_float = patches + offsets, input.dtype.kind == "f"
-    is_open = (
-        np.isnan(sums)
-        if is_float
-        else (input.dtype.kind == "i") & ((sums < patches) != (offsets < 0))
-    )
-    lowest = -np.inf if is_float else np.iinfo(input.dtype).min
+    sums = patches + offsets
+    if input.dtype.kind == "f":
+        is_open, lowest = np.isnan(sums), -np.inf
+    else:
+        wraps_around = (sums < patches) != (offsets < 0)
+        is_open, lowest = wraps_around & (input.dtype.kind == "i"), np.iinfo(input.dtype).min
     result = sums.max(axis=3, where=is_inside, initial=lowest)
     return masked(result, (is_open & is_inside).any(axis=3) | ~is_inside.any(axis=2))

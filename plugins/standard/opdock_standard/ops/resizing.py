@@ -1,6 +1,5 @@
 """Resizing and cropping images, and the gradient ops of those."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,8 +18,9 @@ from opdock.testing import (
     epsilon,
     masking_overflow,
 )
-from opdock_standard.family import Family
-from opdock_standard.indexing import expect_shape
+from opdock_standard.arithmetic import masked
+from opdock_standard.family import OVERFLOW, Family
+from opdock_standard.indexing import expect_shape, limit_size
 
 family = Family("Images")
 
@@ -61,8 +61,7 @@ def resizings(draw: Draw) -> Sample:
     for axis, length in enumerate(lengths):
         if length > MAX_INEXACT_LENGTH or draw.boolean(0.2):
             size[axis] = 2 * length - aligns
-    if batch * math.prod(size) * channels > 2**20:
-        draw.reject("the resized images are too large")
+    limit_size(draw, [batch, *size, channels])
     sample: Sample = {"align_corners": aligns, "half_pixel_centers": has_half_pixels}
     # A weight of 0 on an infinity has no agreed result.
     mixes, shape = "Nearest" not in draw.schema.name, [batch, *lengths, channels]
@@ -122,9 +121,8 @@ def spatial_sizes(images: Array) -> tuple[int, int]:
 def resize_bilinear(images: Array, size: Array, **attrs: Any) -> Array:
     for axis, length, new in zip((1, 2), spatial_sizes(images), size.tolist(), strict=True):
         lines, sources = images.swapaxes(axis, 3), _bilinear_sources(length, new, **attrs)
-        images = np.asarray(sum(lines[..., at] * weight for at, weight in sources)).swapaxes(
-            axis, 3
-        )
+        mixed = sum(lines[..., at] * weight for at, weight in sources)
+        images = np.asarray(mixed).swapaxes(axis, 3)
     return images
 
 
@@ -148,7 +146,7 @@ def resize_nearest(images: Array, size: Array, **attrs: Any) -> Array:
     )
     resized = images[:, rows][:, :, columns]
     is_open = (open_rows[:, None] | open_columns)[..., None]
-    return np.ma.masked_array(resized, np.broadcast_to(is_open, resized.shape))
+    return masked(resized, is_open)
 
 
 def resize_nearest_grad(grads: Array, size: Array, **attrs: Any) -> Array:
@@ -157,7 +155,7 @@ def resize_nearest_grad(grads: Array, size: Array, **attrs: Any) -> Array:
         sources, is_doubtful = _nearest_sources(length, old, **attrs)
         grads = _added_at(sources, grads.swapaxes(0, axis), length).swapaxes(0, axis)
         is_open.swapaxes(0, axis - 1)[sources[is_doubtful] - [[0], [1]]] = True
-    return np.ma.masked_array(grads, np.broadcast_to(is_open, grads.shape))
+    return masked(grads, is_open)
 
 
 family.add(
@@ -165,7 +163,7 @@ family.add(
     masking_overflow(resize_nearest_grad, "size"),
     resizings,
     Accumulates(),
-    unspecified=f"{ON_A_BORDER} Results that overflow a signed integer.",
+    unspecified=f"{ON_A_BORDER} {OVERFLOW}",
 )
 
 
@@ -177,8 +175,7 @@ def crops(draw: Draw) -> Sample:
     lengths = [draw.size(1, MAX_INEXACT_LENGTH) for _ in range(2)]
     batch, channels, count = draw.size(1), draw.size(1), draw.size()
     crop_size = [draw.choice([2, 1, 3, 4, 7, 14]) for _ in lengths]
-    if max(batch * math.prod(lengths), count * math.prod(crop_size)) * channels > 2**19:
-        draw.reject("the images or the crops are too large")
+    limit_size(draw, [batch, *lengths, channels], [count, *crop_size, channels], most=2**19)
     boxes = draw.rng.uniform(-0.15, 1.15, (count, 4))
     if draw.values != "ordinary":  # At the edge the result jumps, so there is no gradient.
         boxes = boxes.clip(0, 1) if draw.boolean() else boxes
@@ -249,8 +246,7 @@ def crop_and_resize(
     values = sum(image[index] * weight for index, weight in corners(box_ind, rows, columns))
     is_inside = (rows.is_inside[:, :, None] & columns.is_inside[:, None])[..., None]
     is_open = (rows.is_open[:, :, None] | columns.is_open[:, None])[..., None]
-    result = np.where(is_inside, values, extrapolation_value)
-    return np.ma.masked_array(result, np.broadcast_to(is_open, result.shape))
+    return masked(np.where(is_inside, values, extrapolation_value), is_open)
 
 
 @family.spec(

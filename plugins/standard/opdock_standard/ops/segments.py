@@ -13,6 +13,7 @@ from opdock_standard import accumulation
 from opdock_standard.accumulation import Reduce, as_factors, like_a_product
 from opdock_standard.arithmetic import PARTIAL_PRODUCTS, limits_of, masked
 from opdock_standard.family import OVERFLOW, Family
+from opdock_standard.indexing import limit_size
 
 family = Family("Segments")
 
@@ -58,8 +59,7 @@ def unsorted_segments(draw: Draw) -> Sample:
         ids = np.asarray(-1 - ids)
     elif draw.at_limits(0.3):
         ids = draw.with_strays(ids, count, above=False)
-    if count * math.prod(shape[ids.ndim :]) > 10**6:
-        draw.reject("the output is too large")
+    limit_size(draw, [count, *shape[ids.ndim :]], most=10**6)
     return {"data": draw.array("data", shape), "segment_ids": ids, "num_segments": count}
 
 
@@ -67,8 +67,7 @@ def sparse_segments(draw: Draw) -> Sample:
     """Data of rank 1 to 5, indices of its rows that may repeat, and their sorted ids."""
     shape, count = [draw.size(1), *draw.shape(max_rank=4)], draw.size()
     shape[0] += count // 16  # The rounding errors of adding one row again and again do not cancel.
-    if count * math.prod(shape[1:]) > 10**6:
-        draw.reject("too many elements are gathered")
+    limit_size(draw, [count, *shape[1:]], most=10**6)
     return {
         "data": draw.array("data", shape),
         "indices": draw.indices("indices", [count], shape[0]),
@@ -209,18 +208,22 @@ def sparse_sqrt_n(data: Array, indices: Array, segment_ids: Array) -> Array:
 # Counting.
 
 
+def draw_bins(draw: Draw, name: str, shape: list[int], size: int) -> Array:
+    """Numbers of bins, of which some lie just past the last one, or far past it."""
+    chosen = draw.indices(name, shape, size + 2)
+    strays = draw.with_strays(chosen, size)
+    return np.where(strays < 0, chosen, strays) if draw.boolean() else chosen
+
+
 def bins(draw: Draw) -> Sample:
     """A vector or a matrix of bins, some past the last one: counted, weighted or only marked."""
     size, shape = draw.size(), draw.shape(1, 2)
-    if size * math.prod(shape[:-1]) > 10**6:
-        draw.reject("the output is too large")
+    limit_size(draw, [*shape[:-1], size], most=10**6)
     mode = draw.choice(["weighted", "counted", "marked"])
     if mode == "weighted" and len(shape) == 1:
         draw.optional("the kernel does not take weights for a vector")  # No GPU kernel does.
-    chosen = draw.indices("input", shape, size + 2)
-    strays = draw.with_strays(chosen, size)
     return {
-        "input": np.where(strays < 0, chosen, strays) if draw.boolean() else chosen,
+        "input": draw_bins(draw, "input", shape, size),
         "size": size,
         "weights": draw.array("weights", shape if mode == "weighted" else [0]),
         "binary_output": mode == "marked",

@@ -3,13 +3,7 @@
 import numpy as np
 
 from opdock import Array
-from opdock.testing import (
-    ANY,
-    WIDE,
-    Draw,
-    Sample,
-    Ulps,
-)
+from opdock.testing import ANY, WIDE, Draw, Sample, Ulps
 from opdock_standard.accumulation import error_growth
 from opdock_standard.family import Family
 from opdock_standard.indexing import expect_shape

@@ -1,5 +1,6 @@
 """Sorting and searching."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,24 @@ def top_k(input: Array, k: Array) -> tuple[Array, Array]:
     return np.take_along_axis(input, indices, -1), indices
 
 
+def rows_and_positions(draw: Draw) -> Sample:
+    """Rows of rank 1 to 5, often with ties, and any position in them."""
+    shape = [*draw.shape(max_rank=4), draw.size(1)]
+    rows = orderable(draw, "input", shape)
+    can_differ = numbers.is_inexact(draw.dtype) and shape[-1] * numbers.epsilon(draw.dtype) < 3
+    if draw.values == "ordinary" and can_differ:
+        # Gradients are measured at these. The middle of three equal values has no slope.
+        rows = (draw.rng.random(shape).argsort(axis=-1) - shape[-1] // 3) / 4
+    return {"input": rows, "n": draw.integer(0, shape[-1] - 1)}
+
+
+@family.spec("NthElement", samples=rows_and_positions, compare=EXACT, unspecified=NO_NAN)
+def nth_element(input: Array, n: Array, *, reverse: bool) -> Array:
+    if input.ndim == 0 or n.ndim or input.shape[-1] <= n:
+        raise ValueError("n must be a position in the last axis")
+    return np.sort(input)[..., -1 - n if reverse else n]
+
+
 def predictions_and_targets(draw: Draw) -> Sample:
     """A matrix of predictions, often with ties, a class for each row, and k of any size."""
     batch, classes = draw.size(), draw.size(1)
@@ -98,6 +117,44 @@ def unique_with_counts(x: Array) -> tuple[Array, Array, Array]:
 
 
 family.add("Unique", lambda x: unique_with_counts(x)[:2], vectors, EXACT, unspecified=EQUAL_NAN)
+
+
+def repeated_slices(draw: Draw) -> Sample:
+    """A tensor of rank 1 to 4 whose slices along any axis repeat, or a vector with no axis."""
+    # Slices are small, since XLA compiles a comparison for each of their elements.
+    shape = [draw.size(largest=4) for _ in range(draw.rank(1, 4))]
+    axis = draw.axis(len(shape))
+    shape[axis] = length = draw.size()
+    x = orderable(draw, "x", shape)
+    x = x.take(draw.rng.integers(length or 1, size=length), axis) if draw.boolean(0.8) else x
+    return {"x": x, "axis": [] if len(shape) == 1 and draw.boolean() else [axis]}
+
+
+@family.spec("UniqueV2", samples=repeated_slices, compare=EXACT, unspecified=EQUAL_NAN)
+def unique_slices(x: Array, axis: Array) -> tuple[Array, Array]:
+    along = axis.item() if axis.size else 0
+    slices = np.moveaxis(x, along, 0)
+    rows = slices.reshape(len(slices), math.prod(slices.shape[1:])).tolist()
+    seen: dict[tuple[Any, ...], int] = {}
+    indices = np.array([seen.setdefault(tuple(row), len(seen)) for row in rows], int)
+    return x.take(np.unique(indices, return_index=True)[1], along), indices
+
+
+def two_lists(draw: Draw) -> Sample:
+    """Two vectors with repeated values, of which some are in both."""
+    x, y = (orderable(draw, name, [draw.size()]) for name in "xy")
+    if x.size:
+        y = np.where(draw.rng.random(y.size) < 0.3, x[draw.rng.integers(x.size, size=y.size)], y)
+    return {"x": x, "y": y}
+
+
+@family.spec("ListDiff", samples=two_lists, compare=EXACT, unspecified=EQUAL_NAN)
+def list_diff(x: Array, y: Array) -> tuple[Array, Array]:
+    if x.ndim != 1 or y.ndim != 1:
+        raise ValueError("x and y must be vectors")
+    removed = set(y.tolist())
+    kept = np.flatnonzero([value not in removed for value in x.tolist()])
+    return x[kept], kept
 
 
 def permutations(draw: Draw) -> Sample:

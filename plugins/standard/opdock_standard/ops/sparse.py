@@ -7,19 +7,11 @@ import numpy as np
 
 from opdock import Array
 from opdock.extend.testing import numbers
-from opdock.testing import (
-    EXACT,
-    IDENTICAL,
-    WIDE,
-    Accumulates,
-    Draw,
-    Sample,
-    masking_overflow,
-)
+from opdock.testing import EXACT, IDENTICAL, WIDE, Accumulates, Draw, Sample, masking_overflow
 from opdock_standard.arithmetic import masked, without_nan
 from opdock_standard.family import OVERFLOW, Family
 from opdock_standard.indexing import draw_coordinates, expect_shape, limit_size
-from opdock_standard.ops.segments import dense_bincount, sparse_segments, unsorted_sum
+from opdock_standard.ops.segments import dense_bincount, draw_bins, sparse_segments, unsorted_sum
 
 family = Family("Sparse and ragged", effort=0.5)
 
@@ -190,11 +182,8 @@ def counted_bins(draw: Draw) -> Sample:
     size, shape, is_weighted = draw.size(), draw.shape(max_rank=4), draw.boolean()
     if is_weighted:
         draw.optional("the kernel does not take weights")  # No GPU kernel does.
-    chosen = draw.indices("arr", shape, size + 2)
-    strays = draw.with_strays(chosen, size)
-    arr = np.where(strays < 0, chosen, strays) if draw.boolean() else chosen
     return {
-        "arr": arr,
+        "arr": draw_bins(draw, "arr", shape, size),
         "size": size,
         "weights": draw.array("weights", shape if is_weighted else [0]),
     }
@@ -225,13 +214,11 @@ def histogram(values: Array, value_range: Array, nbins: Array, *, T: str) -> Arr
     places = (inside - low) * count / (high - low)
     counts = np.bincount(np.minimum(places.astype(int), count - 1), minlength=count)
     edges = np.rint(places).astype(int)
-    error = (
-        2 * numbers.epsilon(T if numbers.is_inexact(T) else "float64") * max(-low, high - low, high)
-    )
+    epsilon = numbers.epsilon(T if numbers.is_inexact(T) else "float64")
+    error = 2 * epsilon * max(-low, high - low, high)
     is_exact = (inside == low + edges * width) & (width * 8 % 1 == 0) & (error < 1 / 8)
-    is_open = (
-        (np.abs(places - edges) * width <= error) & ~is_exact & (low < inside) & (inside < high)
-    )
+    is_near_an_edge = np.abs(places - edges) * width <= error
+    is_open = is_near_an_edge & ~is_exact & (low < inside) & (inside < high)
     reach = np.ones(2 * math.ceil(error / width))
     doubts = np.convolve(np.bincount(edges[is_open], minlength=count + 1), reach)
     return masked(counts, doubts[len(reach) // 2 :][:count] > 0)

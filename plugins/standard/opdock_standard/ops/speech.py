@@ -1,4 +1,4 @@
-"""Connectionist temporal classification (CTC), and more Fourier transforms over two axes."""
+"""Connectionist temporal classification (CTC)."""
 
 from typing import Any
 
@@ -9,52 +9,13 @@ from opdock.testing import FINITE, Accumulates, Draw, Normwise, Sample
 from opdock_standard.arithmetic import masked
 from opdock_standard.family import DIFFERENTIATED, Family
 from opdock_standard.indexing import expect_shape, limit_size
-from opdock_standard.ops.fourier import PADDED_IN_PYTHON, TRANSFORMS, have_one_precision, signals
 
-family = Family("Speech and signals")
+family = Family("Speech")
 
-LONGEST_SIDE = 1031
 MAX_FRAMES = 130
 """The reference of the loss takes its frames one by one."""
 MAX_DIFFERENTIATED_FRAMES = 17
 """A slope's error grows with the loss. The output `gradient`, whose bound does, has any length."""
-
-family.add("IFFT2D", lambda input: np.fft.ifft2(input), signals(2, LONGEST_SIDE), TRANSFORMS)
-
-
-def real_planes(draw: Draw) -> Sample:
-    """Batches of rank 0 to 3, and even and odd lengths, which may crop or pad either axis."""
-    batch, lengths = draw.shape(max_rank=3), [draw.size(1, LONGEST_SIDE) for _ in range(2)]
-    (rows, columns), is_inverse = lengths, draw.schema.name == "IRFFT2D"
-    surplus = draw.choice(
-        [(0, 0), (0, 0), (0, 0), (0, 0), (1, 0), (0, 3), (2, 1), (0, -1), (-1, 0)]
-    )
-    if min(surplus) < 0:
-        draw.optional(PADDED_IN_PYTHON)
-    given = np.maximum(np.add([rows, columns // 2 + 1 if is_inverse else columns], surplus), 1)
-    input = draw.array("input", [*batch, *given.tolist()], FINITE)
-    if is_inverse:  # In a real signal's spectrum, these columns are their own mirror images.
-        own = np.flatnonzero(2 * np.arange(given[1]) % columns == 0)
-        for row in range(min(rows, given[0])):
-            mirror = -row % rows
-            if mirror == row:
-                input.imag[..., row, own] = 0
-            else:
-                input[..., row, own] = input[..., mirror, own].conj() if mirror < given[0] else 0
-    return {"input": input, "fft_length": lengths}
-
-
-@family.spec("RFFT2D", samples=real_planes, compare=TRANSFORMS, valid_types=have_one_precision)
-def rfft2d(input: Array, fft_length: Array) -> Array:
-    return np.fft.rfft2(input, fft_length.tolist())
-
-
-@family.spec("IRFFT2D", samples=real_planes, compare=TRANSFORMS, valid_types=have_one_precision)
-def irfft2d(input: Array, fft_length: Array) -> Array:
-    return np.fft.irfft2(input, fft_length.tolist())
-
-
-# CTC.
 
 
 def _frames(draw: Draw, most: int, fewest_classes: int) -> Sample:
@@ -85,9 +46,8 @@ def greedy_decoder(
     inputs: Array, sequence_length: Array, *, merge_repeated: bool, blank_index: int
 ) -> tuple[Array, ...]:
     best = inputs.argmax(axis=2).T
-    is_kept = (np.arange(len(inputs)) < sequence_length[:, None]) & (
-        best != blank_index % inputs.shape[2]
-    )
+    is_read = np.arange(len(inputs)) < sequence_length[:, None]
+    is_kept = is_read & (best != blank_index % inputs.shape[2])
     if merge_repeated:
         is_kept[:, 1:] &= best[:, 1:] != best[:, :-1]
     counts = is_kept.sum(axis=1)
@@ -201,6 +161,5 @@ def ctc_loss(
     np.subtract.at(gradient, of_states, np.exp(sums + loss[:, None]))
     gradient[np.arange(time)[:, None] >= lengths] = 0
     is_open = np.isinf(loss)
-    return masked(np.where(is_open, 0, loss), is_open), masked(
-        np.nan_to_num(gradient), is_open[:, None]
-    )
+    loss, gradient = np.where(is_open, 0, loss), np.nan_to_num(gradient)
+    return masked(loss, is_open), masked(gradient, is_open[:, None])
