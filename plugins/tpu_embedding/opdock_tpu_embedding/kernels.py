@@ -204,11 +204,9 @@ def by_output_kernel(op: str, indices: str, *, rank_1_is_splits: bool) -> Callab
         combiners: Sequence[str] = (),
         **first: Tensors,
     ) -> Done:
-        def decode(
-            config: Config, entries: Sequence[batches.ListEntry]
-        ) -> Sequence[batches.Lookup]:
-            return batches.by_output(config, entries, combiners, rank_1_is_splits=rank_1_is_splits)
-
+        decode = functools.partial(
+            batches.by_output, combiners=combiners, rank_1_is_splits=rank_1_is_splits
+        )
         inputs = EnqueueInputs(
             first[indices], embedding_indices, aggregation_weights, mode_override, device_ordinal
         )
@@ -232,19 +230,14 @@ def by_feature_kernel(op: str, indices: str, *, ragged: bool) -> Callable[..., D
         num_features: Sequence[int] = (),
         **first: Tensors,
     ) -> Done:
-        def decode(
-            config: Config, entries: Sequence[batches.ListEntry]
-        ) -> Sequence[batches.Lookup]:
-            return batches.by_feature(
-                config,
-                entries,
-                combiners,
-                table_ids=table_ids,
-                max_sequence_lengths=max_sequence_lengths,
-                num_features=num_features,
-                ragged=ragged,
-            )
-
+        decode = functools.partial(
+            batches.by_feature,
+            combiners=combiners,
+            table_ids=table_ids,
+            max_sequence_lengths=max_sequence_lengths,
+            num_features=num_features,
+            ragged=ragged,
+        )
         inputs = EnqueueInputs(
             first[indices], embedding_indices, aggregation_weights, mode_override, device_ordinal
         )

@@ -32,10 +32,7 @@ def model_from_json(text: str | bytes, custom_objects: Mapping[str, Any] | None 
 
     Its cuDNN layers are this package's. Raises `UnportableError` as `opdock.port` does.
     """
-    from opdock_cudnn.keras2 import (  # Deferred: these imports load TensorFlow.
-        live_models,
-        saved_files,
-    )
+    from opdock_cudnn.keras2 import live_models, saved_files  # Deferred: these load TensorFlow.
 
     return live_models.model_from(saved_files.architecture(text, Path("<json>")), custom_objects)
 
@@ -74,10 +71,7 @@ def port(
         raise ModelError(f"the destination is {target.name}, expected a name that ends in .keras")
     weights_file = _read_weights(weights) if weights else saved
 
-    from opdock_cudnn.keras2 import (  # Deferred: these imports load TensorFlow.
-        configs,
-        model_builder,
-    )
+    from opdock_cudnn.keras2 import configs, model_builder  # Deferred: these load TensorFlow.
 
     rebuilt = model_builder.rebuild(
         saved, report, custom_objects or {}, weights=weights_file, keep_cudnn=False

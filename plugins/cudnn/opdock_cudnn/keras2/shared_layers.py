@@ -34,9 +34,8 @@ def lookalikes(made: Sequence[Made], file: Saved) -> list[list[Made]]:
         if each.layer.weights:
             kind, config = each.saved["class_name"], each.saved["config"]
             # Two of these around one layer compute the same, and Keras 3 can only save them as one.
-            groups[kind, _plain(config["layer"] if kind == "TimeDistributed" else config)].append(
-                each
-            )
+            compared = config["layer"] if kind == "TimeDistributed" else config
+            groups[kind, _plain(compared)].append(each)
     always_marked = set(_always_marked(file))
     return [
         group

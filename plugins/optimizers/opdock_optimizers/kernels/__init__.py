@@ -29,8 +29,5 @@ _RULES: dict[str, rules.Rule] = {
 
 def portable(op: str) -> Callable[..., object]:
     """The portable kernel of the op with this name."""
-    return partial(sparse.update if "Sparse" in op else dense.update, rule_of(op))
-
-
-def rule_of(op: str) -> rules.Rule:
-    return _RULES[op.partition("Apply")[2]]
+    rule = _RULES[op.partition("Apply")[2]]
+    return partial(sparse.update if "Sparse" in op else dense.update, rule)

@@ -20,9 +20,7 @@ from opdock_optimizers.ops.fields import (
     WithNesterov,
     by_rows,
 )
-from opdock_optimizers.ops.limits import (
-    rows_are_not_empty,
-)
+from opdock_optimizers.ops.limits import rows_are_not_empty
 
 
 class ResourceApplyGradientDescent(WithComplex, WithLocking, Op):

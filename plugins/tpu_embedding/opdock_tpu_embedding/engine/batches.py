@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from opdock import SchemaError
+from opdock import Array, SchemaError
 from opdock_tpu_embedding.config import Config, RecvOutput, check_count
-
-Array: TypeAlias = NDArray[Any]
 
 COMBINERS = ("sum", "mean", "sqrtn")
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from opdock import Array
 from opdock_tpu_embedding.config import Config, Table
 from opdock_tpu_embedding.engine import compiled, rules
-from opdock_tpu_embedding.engine.batches import Array, Lookup
+from opdock_tpu_embedding.engine.batches import Lookup
 from opdock_tpu_embedding.engine.shards import Shard
 
 MIN_STEP_ELEMENTS = 1 << 17

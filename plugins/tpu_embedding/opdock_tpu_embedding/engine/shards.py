@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from opdock import Array
 from opdock_tpu_embedding import devices
 from opdock_tpu_embedding._tf_private import ResourceVariable
 from opdock_tpu_embedding.config import Table
 from opdock_tpu_embedding.engine import rules
-from opdock_tpu_embedding.engine.batches import Array
 
 # A rule's temporaries cover this many elements, so they fit in the cache for any table.
 _BLOCK_ELEMENTS = 1 << 19

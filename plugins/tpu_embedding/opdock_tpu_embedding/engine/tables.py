@@ -9,10 +9,10 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from opdock import NotReadyError
+from opdock import Array, NotReadyError
 from opdock_tpu_embedding.config import Config, Table
 from opdock_tpu_embedding.engine import fusing, rules
-from opdock_tpu_embedding.engine.batches import Array, Lookup, occurrence_numbers, stable_order
+from opdock_tpu_embedding.engine.batches import Lookup, occurrence_numbers, stable_order
 from opdock_tpu_embedding.engine.progress import ShardKey, Update
 from opdock_tpu_embedding.engine.shards import Shard
 

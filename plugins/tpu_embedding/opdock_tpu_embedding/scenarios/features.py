@@ -29,14 +29,15 @@ class FeatureSpec:
         lengths = np.ones(count, int)
         if self.form != "dense":
             lengths = rng.permutation([longest, 0, *rng.integers(1, longest, count - 2)])
-        rows = []
+        rows: list[Cell] = []
         for length in lengths:
             # The last id is never drawn, so every table has a row that lazy updates must spare.
             ids = rng.integers(vocabulary - 1, size=length)
-            ids[2:3] = ids[:1][: max(0, length - 2)]
+            if length > 2:
+                ids[2] = ids[0]
             weights = rng.integers(2, 16, length) / 8 if self.weighted else np.ones(length)
             rows.append(list(zip(ids.tolist(), weights.tolist(), strict=True)))
-        return list(rows)
+        return rows
 
     def cells(self, rows: Sequence[Cell]) -> list[Cell]:
         if not self.is_sequence:
