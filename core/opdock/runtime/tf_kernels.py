@@ -16,10 +16,8 @@ BRIDGED_PRIORITY = -1
 class Registration:
     """One kernel in the table."""
 
-    device_type: str
     dtypes: Mapping[str, frozenset[str]]
     """The dtypes that it takes, for each type attribute that it constrains."""
-    is_bridged: bool
 
     def takes(self, types: Mapping[str, str]) -> bool:
         return all(dtype in self.dtypes.get(name, [dtype]) for name, dtype in types.items())
@@ -41,21 +39,19 @@ class KernelTable:
 
     def registrations(self, op: str, device_type: str, bridged: bool = False) -> list[Registration]:
         """The op's kernels for a type of device. Those of the bridge count only if `bridged`."""
-        found = [
+        return [
             Registration(
-                definition.device_type,
                 {
                     constraint.name: frozenset(
                         tf.as_dtype(dtype).name for dtype in constraint.allowed_values.list.type
                     )
                     for constraint in definition.constraint
-                },
-                is_bridged=definition.priority == BRIDGED_PRIORITY,
+                }
             )
             for definition in self._definitions.get(op, ())
             if definition.device_type in (device_type, "DEFAULT")
+            if bridged or definition.priority != BRIDGED_PRIORITY
         ]
-        return [kernel for kernel in found if bridged or not kernel.is_bridged]
 
     def has_kernel(self, op: str, device_type: str, types: Mapping[str, str] | None = None) -> bool:
         """Whether TensorFlow has a kernel for these values of the op's type attributes."""
