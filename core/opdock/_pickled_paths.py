@@ -28,4 +28,5 @@ def register() -> None:
         for home in homes:
             names = vars(importlib.import_module(f"opdock.{home}")).items()
             vars(module).update((name, value) for name, value in names if name[:2] != "__")
+    # A stored kernel may hold its defects in a subclass of tuple that had this name.
     vars(sys.modules["opdock.contracts.defects"])["Defects"] = tuple

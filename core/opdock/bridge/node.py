@@ -19,6 +19,7 @@ from opdock.registry.registry import Registry
 from opdock.registry.replacement import accelerator_for, accelerators
 from opdock.registry.selection import CallMode
 from opdock.runtime import _tf_private
+from opdock.runtime.opdefs import arg_types
 
 _REMEMBERED_SHAPES = 256
 
@@ -181,11 +182,7 @@ def _as_tensor(value: Any) -> tf.Tensor:
 
 def _dtypes(arg: Any, node_def: Any) -> list[tf.DType]:
     """Return the dtype of each tensor of an OpDef's argument."""
-    attrs = node_def.attr
-    if arg.type_list_attr:
-        return [tf.as_dtype(dtype) for dtype in attrs[arg.type_list_attr].list.type]
-    count: int = attrs[arg.number_attr].i if arg.number_attr else 1
-    return [tf.as_dtype(arg.type or attrs[arg.type_attr].type)] * count
+    return list(map(tf.as_dtype, arg_types(arg, node_def)))
 
 
 def _listed(dtypes: Sequence[tf.DType]) -> str:

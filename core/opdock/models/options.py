@@ -1,7 +1,7 @@
 """The options of `inspect` and `port` that only some kinds of model can use."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -69,6 +69,12 @@ class PortOptions(BaseModel, frozen=True, extra="forbid"):
                     + (f"; it takes {takes}" if takes else "")
                 )
         return given
+
+
+def checked_shapes(inputs: Mapping[str, Any] | Iterable[str]) -> Mapping[str, Any]:
+    """Return the shapes of `--input` by name."""
+    named = inputs if isinstance(inputs, Mapping) else parse_shapes(inputs)
+    return PortOptions.checked(inputs=named).inputs
 
 
 def parse_shapes(texts: Iterable[str]) -> dict[str, list[int | None]]:

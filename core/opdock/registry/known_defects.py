@@ -96,7 +96,8 @@ def _failure(entry: ExpectedFailure) -> str:
 def _example(op: str, example: Example) -> str:
     arguments = ", ".join(f"{name}={_source(value)}" for name, value in example.arguments.items())
     if example.chain:
-        return f"{example.chain}  # {arguments}{', with an open batch' * example.open_batch}"
+        remark = ", with an open batch" if example.open_batch else ""
+        return f"{example.chain}  # {arguments}{remark}"
     sizes = [f"{name} = {size}" for name, size in example.sizes.items()]
     return f"{op}({arguments})  # {', '.join([example.dtype, *sizes, f'check {example.check}'])}"
 

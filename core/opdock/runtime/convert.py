@@ -188,7 +188,7 @@ def _tensor(value: Any, dtype: str, is_fixed: bool) -> Operand:
         value = tf.convert_to_tensor(_exactly(value, dtype) if adapts else value)
     elif not isinstance(value, tf.Tensor):
         value = _from_python(value, dtype)
-    return Operand(value, _name(value.dtype), _static_shape(value.shape))
+    return Operand(value, _name(value.dtype), static_shape(value.shape))
 
 
 def _from_python(value: Any, dtype: str) -> tf.Tensor:
@@ -235,10 +235,10 @@ def _variable(value: Any, dtype: str) -> Operand:
         raise TypeError(f"it is a {type(value).__name__}")
     if tf.executing_eagerly() and not shape.is_fully_defined():
         shape = tf.TensorShape(variables.current_shape(handle, dtype).numpy())
-    return Operand(handle, dtype, _static_shape(shape), value.device)
+    return Operand(handle, dtype, static_shape(shape), value.device)
 
 
-def _static_shape(shape: tf.TensorShape) -> tuple[int | None, ...] | None:
+def static_shape(shape: tf.TensorShape) -> tuple[int | None, ...] | None:
     return None if shape.rank is None else tuple(shape.as_list())
 
 

@@ -13,6 +13,7 @@ from opdock.declaration.naming import BUILDER_NAMES, free_name
 from opdock.declaration.op import Call, Op
 from opdock.declaration.tensors import Count, DType, Tensors
 from opdock.runtime import _tf_private
+from opdock.runtime.convert import static_shape
 
 _classes: dict[str, type[Op]] = {}
 
@@ -49,6 +50,14 @@ def builder_for_node(node: Any, registry: _HasOps) -> Op:
     )
 
 
+def arg_types(arg: Any, node: Any) -> list[int]:
+    """The dtype of each tensor that a NodeDef has for an argument of its OpDef."""
+    if arg.type_list_attr:
+        return list(node.attr[arg.type_list_attr].list.type)
+    count: int = node.attr[arg.number_attr].i if arg.number_attr else 1
+    return [arg.type or node.attr[arg.type_attr].type] * count
+
+
 def attr_value(proto: Any) -> Any:
     """An AttrValue as builders hold it, but with every string as bytes."""
     kind = proto.WhichOneof("value")
@@ -76,7 +85,7 @@ def _as_shape(value: Any) -> tuple[int | None, ...] | None:
         shape = tf.TensorShape(value)
     except TypeError as error:
         raise ValueError("Input should be a shape") from error
-    return None if shape.rank is None else tuple(shape.as_list())
+    return static_shape(shape)
 
 
 def _as_tensor(value: Any) -> bytes:

@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from opdock.contracts.model_report import Finding, ModelError
 from opdock.errors import OpdockError
-from opdock.models.graph.edges import OUTPUT_SHAPES, output_edges, placeholder_shape
-from opdock.models.graph.graphs import functions_of, split_inputs, tensor_name, tensors_named
+from opdock.models.graph.edges import OUTPUT_SHAPES, narrowed_shape, output_edges, placeholder_shape
+from opdock.models.graph.graphs import functions_of, split_inputs, tensor_name
+from opdock.models.graph.records import tensors_named
 from opdock.registry.registry import Registry
 
 
@@ -24,18 +25,9 @@ def fix_shapes(
                 node = _make_placeholder(meta, node, int(index), registry)
                 message = f"a placeholder now takes the place of {tensor}"
                 yield Finding("new_input", message, node=node.name)
-            shape = _merged(node, tf.TensorShape(sizes), meta.graph_def)
+            shape = narrowed_shape(node.name, placeholder_shape(node, meta.graph_def), sizes)
             _set_shape(meta, node, shape)
             yield Finding("fixed_shape", f"its shape is now {shape}", node=node.name)
-
-
-def _merged(placeholder: Any, wanted: tf.TensorShape, graph_def: Any) -> tf.TensorShape:
-    declared = placeholder_shape(placeholder, graph_def)
-    if not declared.is_compatible_with(wanted):
-        raise ModelError(
-            f"the input {placeholder.name} has the shape {declared}, so it cannot be {wanted}"
-        )
-    return declared.merge_with(wanted)
 
 
 def _make_placeholder(meta: Any, node: Any, index: int, registry: Registry) -> Any:

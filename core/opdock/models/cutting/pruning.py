@@ -4,25 +4,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from google.protobuf.message import DecodeError
 
 from opdock.contracts.model_report import Finding, ModelError
 from opdock.models.cutting import savers
-from opdock.models.graph import contexts, graphs
+from opdock.models.graph import contexts, graphs, records
 from opdock.models.graph.edges import output_edges
 from opdock.models.graph.graphs import producer, split_inputs
 from opdock.registry.registry import Registry
 from opdock.runtime import _tf_private
 
-# Where a model names the nodes that a loader runs to fill its tables and local variables.
-_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
-_INIT_SIGNATURE = "__saved_model_init_op"
-_RESOURCE_FUNCTIONS = ("_create_resource", "_initialize", "_destroy_resource")
-
 
 def prune(meta: Any, names: Sequence[str], registry: Registry) -> Iterator[Finding]:
     """Change the MetaGraph so that it holds only what the named outputs need."""
-    tensors = [tensor for name in names for tensor in graphs.tensors_named(meta, name, "outputs")]
+    tensors = [tensor for name in names for tensor in records.tensors_named(meta, name, "outputs")]
     _check_indices(meta, tensors, registry)
     outputs = list(map(producer, tensors))
     graph_def = meta.graph_def
@@ -59,7 +53,7 @@ def _needed_in_tf1(meta: Any, outputs: list[str]) -> set[str]:
         (contexts.members(context), contexts.required_nodes(context))
         for context in contexts.every_context(contexts.read(meta))
     ]
-    setup = [name for name in _setup_nodes(meta) if name in by_name]
+    setup = [name for name in records.setup_nodes(meta) if name in by_name]
     groups, steps = _groups_and_steps(setup, by_name)
 
     # A variable's initial value may need further variables, which must be restored in turn.
@@ -82,16 +76,6 @@ def _needed_in_tf1(meta: Any, outputs: list[str]) -> set[str]:
         node.input[:] = [name for name in node.input if producer(name) in kept | groups]
     kept |= groups
     return kept | graphs.upstream(savers.cut_down(meta, by_name, kept), by_name)
-
-
-def _setup_nodes(meta: Any) -> Iterator[str]:
-    """Yield the nodes that restore the variables and fill the tables."""
-    yield producer(meta.saver_def.restore_op_name)
-    for key in _INIT_COLLECTIONS:
-        if key in meta.collection_def:
-            yield from map(producer, meta.collection_def[key].node_list.value)
-    if _INIT_SIGNATURE in meta.signature_def:
-        yield from _signature_nodes(meta.signature_def[_INIT_SIGNATURE].outputs)
 
 
 def _groups_and_steps(names: list[str], by_name: dict[str, Any]) -> tuple[set[str], set[str]]:
@@ -120,28 +104,17 @@ def _needed_in_tf2(meta: Any, outputs: list[str]) -> set[str]:
     of_signatures = {
         name
         for key, signature in meta.signature_def.items()
-        if key != _INIT_SIGNATURE
+        if key != records.INIT_SIGNATURE
         for side in (signature.inputs, signature.outputs)
-        for name in _signature_nodes(side)
+        for name in records.signature_nodes(side)
     }
     return graphs.upstream([*outputs, *(by_name.keys() - of_signatures)], by_name)
 
 
-def _signature_nodes(infos: Any) -> Iterator[str]:
-    for info in infos.values():
-        yield from map(producer, graphs.tensors_of(info))
-
-
 def _variables(meta: Any) -> Iterator[tuple[bytes, Any]]:
     """Yield each variable in the collections, both serialized and parsed."""
-    for key in graphs.VARIABLE_COLLECTIONS:
-        if key not in meta.collection_def:
-            continue
-        for entry in meta.collection_def[key].bytes_list.value:
-            try:
-                yield entry, _tf_private.VariableDef.FromString(entry)
-            except DecodeError:
-                continue
+    for key, collection in meta.collection_def.items():
+        yield from records.variables_in(key, collection)
 
 
 def _nodes_of(variable: Any) -> list[str]:
@@ -168,7 +141,7 @@ def _restrict_records(meta: Any, kept: set[str]) -> None:
     for key, signature in list(meta.signature_def.items()):
         for side in (signature.inputs, signature.outputs):
             for name, info in list(side.items()):
-                if not kept.issuperset(map(producer, graphs.tensors_of(info))):
+                if not kept.issuperset(map(producer, records.tensors_of(info))):
                     del side[name]
         if not signature.outputs:
             del meta.signature_def[key]
@@ -182,7 +155,7 @@ def _restrict_collection(key: str, collection: Any, kept: set[str], variables: s
     entries = getattr(collection, kind).value if kind else []
     if kind == "node_list":
         entries[:] = [name for name in entries if producer(name) in kept]
-    elif key in graphs.VARIABLE_COLLECTIONS:
+    elif key in records.VARIABLE_COLLECTIONS:
         entries[:] = [entry for entry in entries if entry in variables]
     elif key == "saved_model_assets":
         asset = _tf_private.AssetFileDef.FromString
@@ -197,7 +170,7 @@ def _drop_exported_functions(meta: Any) -> None:
     objects = meta.object_graph_def
     roots = list(graphs.callees(meta.graph_def.node, meta.graph_def))
     for saved in objects.nodes:
-        needed = [c.node_id for c in saved.children if c.local_name in _RESOURCE_FUNCTIONS]
+        needed = [c.node_id for c in saved.children if c.local_name in records.RESOURCE_FUNCTIONS]
         for saveable in saved.saveable_objects.values():
             needed += [saveable.save_function, saveable.restore_function]
         roots += [name for index in needed for name in graphs.exported_by(objects.nodes[index])]

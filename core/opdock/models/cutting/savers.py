@@ -23,7 +23,8 @@ def cut_down(meta: Any, by_name: dict[str, Any], kept: set[str]) -> list[str]:
         if by_name[name].op == "RestoreV2" and _has_own_lists(by_name[name], by_name):
             restored |= _cut_restore(by_name[name], by_name, kept)
 
-    named = [producer(saver.filename_tensor_name), producer(saver.restore_op_name)]
+    restore = producer(saver.restore_op_name)
+    named = [producer(saver.filename_tensor_name), restore]
     save = producer(saver.save_tensor_name)
     if save in by_name:
         writers = [
@@ -33,7 +34,7 @@ def cut_down(meta: Any, by_name: dict[str, Any], kept: set[str]) -> list[str]:
             for writer in writers:
                 _cut_save(writer, by_name, restored)
             named.append(save)
-    if not kept.issuperset(named[1:2]) or not _restores_anything(named[1], by_name):
+    if restore not in kept or not _restores_anything(restore, by_name):
         meta.ClearField("saver_def")
         return []
     return [name for name in named if name in by_name]

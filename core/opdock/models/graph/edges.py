@@ -1,16 +1,19 @@
 """What a file says of a node's attributes, and of the tensors that go in and come out."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from opdock.declaration.schema import Arg
+from opdock.contracts.model_report import ModelError
+from opdock.declaration.invocation import Invocation
+from opdock.declaration.schema import Arg, Schema
 from opdock.errors import SchemaError
-from opdock.models.graph.graphs import Body, producer, split_inputs
+from opdock.models.graph.graphs import Body, copied, producer, split_inputs
 from opdock.registry.registry import Registry
 from opdock.runtime._tf_private import op_def
+from opdock.runtime.convert import static_shape
 from opdock.runtime.opdefs import attr_value
 
 OUTPUT_SHAPES = "_output_shapes"
@@ -51,6 +54,12 @@ def attributes(node: Any, registry: Registry) -> dict[str, Any]:
     return {name: value(name, attr.default) for name, attr in declared.items()}
 
 
+def call_of(node: Any, registry: Registry) -> Invocation:
+    """Return the node as a call of which only the attributes are known."""
+    attrs = attributes(node, registry)
+    return Invocation.hypothetical(registry.op(node.op).schema, attrs, attrs.get("T"))
+
+
 def output_edges(node: Any, registry: Registry) -> list[Edge]:
     args = registry.op(node.op).schema.output_args.values()
     return list(edges(node.op, args, attributes(node, registry)))
@@ -63,12 +72,18 @@ def placeholder_shape(node: Any, graph_def: Any) -> tf.TensorShape:
     return tf.TensorShape(None) if is_old and shape.rank == 0 else shape
 
 
+def narrowed_shape(name: str, declared: Any, wanted: Any) -> tf.TensorShape:
+    """Return an input's shape with the sizes that the user gave, or raise `ModelError`."""
+    shape = tf.TensorShape(declared)
+    if not shape.is_compatible_with(wanted):
+        raise ModelError(f"the input {name} has the shape {declared}, so it cannot be {wanted}")
+    return shape.merge_with(wanted)
+
+
 def imported(graph_def: Any) -> tf.Graph:
     """Import a copy of the graph, since importing changes it."""
-    copy = tf.compat.v1.GraphDef()
-    copy.CopyFrom(graph_def)
     with tf.Graph().as_default() as graph:
-        tf.graph_util.import_graph_def(copy, name="")
+        tf.graph_util.import_graph_def(copied(graph_def), name="")
     return graph
 
 
@@ -80,6 +95,16 @@ def edges(op: str, args: Iterable[Arg], attrs: Mapping[str, Any]) -> Iterator[Ed
             raise SchemaError(f"{op}: the node lacks the attribute that describes {arg.name}")
         dtypes = dtype if arg.is_mixed_list else [dtype] * count
         yield from (Edge(arg, position, each) for position, each in enumerate(dtypes))
+
+
+def named_inputs(
+    schema: Schema, input_edges: Sequence[Edge], flat: Iterable[Any]
+) -> dict[str, Any]:
+    """Arrange a value for each of a node's inputs as a kernel takes them."""
+    lists: dict[str, list[Any]] = {name: [] for name in schema.input_args}
+    for edge, value in zip(input_edges, flat, strict=True):
+        lists[edge.arg.name].append(value)
+    return {name: arg.value_of(lists[name]) for name, arg in schema.input_args.items()}
 
 
 class Shapes:
@@ -105,8 +130,7 @@ class Shapes:
 
     def shape(self, reference: str) -> tuple[int | None, ...] | None:
         """Return the static shape of a node's input, or None if not even its rank is known."""
-        shape = tf.TensorShape(self._shape(reference))
-        return None if shape.rank is None else tuple(shape.as_list())
+        return static_shape(tf.TensorShape(self._shape(reference)))
 
     def _shape(self, reference: str) -> Any:
         name, _, output = reference.partition(":")
@@ -128,8 +152,9 @@ class Shapes:
 
     def _constant(self, reference: str) -> int | None:
         node = self._body.by_name.get(producer(reference))
-        is_constant = node is not None and node.op == "Const"
-        return int(tf.make_ndarray(node.attr["value"].tensor)) if node and is_constant else None
+        if node is None or node.op != "Const":
+            return None
+        return int(tf.make_ndarray(node.attr["value"].tensor))
 
     @functools.cached_property
     def _argument_shapes(self) -> dict[str, Any]:

@@ -5,22 +5,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opdock.contracts.model_report import Finding, ModelError
-from opdock.errors import did_you_mean
+from opdock.contracts.model_report import Finding
 from opdock.runtime._tf_private import op_def
 
 MUST_COMPILE = "_XlaMustCompile"
 CUSTOM_GRADIENT = "_gradient_op_type"
 
-VARIABLE_COLLECTIONS = (
-    "variables",
-    "local_variables",
-    "trainable_variables",
-    "model_variables",
-    "moving_average_variables",
-    "metric_variables",
-    "global_step",
-)
+
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+LOOPS = frozenset({"While", "StatelessWhile"})
+BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
+
+MAX_NODES = 500_000
+"""The most nodes that a model may run. Those in a function count once for each call."""
+MAX_DEPTH = 50
+"""The deepest that its calls may be nested."""
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ def bodies(meta: Any, tags: str = "") -> list[Body]:
     graph_def = meta.graph_def
     functions, calls = functions_of(graph_def), _calls(graph_def)
     called = reached(entry_points(meta), calls)
-    compiled = reached([name for name, f in functions.items() if _must_compile(f)], calls)
+    compiled = reached([name for name, f in functions.items() if must_compile(f)], calls)
     is_tf2 = meta.HasField("object_graph_def")
     return [
         Body(graph_def.node, tags=tags),
@@ -124,6 +124,14 @@ def function_references(node: Any) -> Iterator[Any]:
             yield from function_references(reference)  # It has attributes of its own.
 
 
+def rename_callees(nodes: Iterable[Any], names: Mapping[str, str]) -> None:
+    """Make the nodes call functions by their new names."""
+    for node in nodes:
+        node.op = names.get(node.op, node.op)
+        for reference in function_references(node):
+            reference.name = names.get(reference.name, reference.name)
+
+
 def producer(reference: str) -> str:
     """Return the node or argument that an input names."""
     return reference.removeprefix("^").partition(":")[0]
@@ -132,50 +140,6 @@ def producer(reference: str) -> str:
 def tensor_name(reference: str) -> str:
     """Return a data input of the main graph with its index, which the file may leave out."""
     return reference if ":" in reference else f"{reference}:0"
-
-
-def tensors_of(info: Any) -> list[str]:
-    """Return the tensors behind one input or output of a signature."""
-    if info.HasField("coo_sparse"):
-        return [name for _, name in info.coo_sparse.ListFields()]
-    if info.HasField("composite_tensor"):
-        return [name for part in info.composite_tensor.components for name in tensors_of(part)]
-    return [info.name]
-
-
-def signature_outputs(meta: Any) -> set[str]:
-    """Return the tensors that the signatures give, without those that initialise and train."""
-    return {
-        tensor
-        for key, signature in meta.signature_def.items()
-        if not key.startswith("__saved_model")
-        for info in signature.outputs.values()
-        for tensor in tensors_of(info)
-    }
-
-
-def tensors_named(meta: Any, name: str, side: str) -> list[str]:
-    """Return the tensors that a user means: one by its name, or by its key in the signatures.
-
-    `side` is "inputs" or "outputs". A signature's own name stands for all of its outputs.
-    """
-    node, _, index = name.partition(":")
-    nodes = {each.name for each in meta.graph_def.node}
-    by_key: dict[str, list[str]] = {}
-    for signature_name, signature in sorted(meta.signature_def.items()):
-        for key, info in sorted(getattr(signature, side).items()):
-            by_key.setdefault(key, []).extend(tensors_of(info))
-            if side == "outputs":
-                by_key.setdefault(signature_name, []).extend(tensors_of(info))
-    # In a TensorFlow 2 model the main graph's names are TensorFlow's, and the keys the user's.
-    is_key = name in by_key and (node not in nodes or meta.HasField("object_graph_def"))
-    if is_key and nodes.issuperset(map(producer, by_key[name])):
-        return list(dict.fromkeys(map(tensor_name, by_key[name])))
-    if node in nodes and (index or "0").isdecimal():
-        return [f"{node}:{int(index or 0)}"]
-    hint = did_you_mean(node, [*by_key, *nodes])
-    keys = f" (the signatures have {', '.join(by_key)})" if by_key else ""
-    raise ModelError(f"the graph has no {side.removesuffix('s')} {name!r}{hint}{keys}")
 
 
 def reached(
@@ -213,6 +177,12 @@ def in_order(nodes: Iterable[Any]) -> list[Any]:
             sources = (by_name[name] for name in map(producer, node.input) if name in by_name)
             waiting += ((each, False) for each in sources if not each.op.endswith("NextIteration"))
     return ordered
+
+
+def copied(message: Any) -> Any:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
 
 
 def keep_only(messages: Any, is_kept: Callable[[Any], bool]) -> None:
@@ -267,5 +237,6 @@ def _calls(graph_def: Any) -> dict[str, set[str]]:
     return calls
 
 
-def _must_compile(function: Any) -> bool:
-    return MUST_COMPILE in function.attr and function.attr[MUST_COMPILE].b
+def must_compile(node_or_function: Any) -> bool:
+    attrs = node_or_function.attr
+    return MUST_COMPILE in attrs and attrs[MUST_COMPILE].b

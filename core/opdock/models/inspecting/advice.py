@@ -8,7 +8,7 @@ from typing import Any
 
 from opdock.contracts.model_report import Finding, ModelError
 from opdock.models.cutting.selecting import select
-from opdock.models.graph import graphs
+from opdock.models.graph import graphs, records
 from opdock.models.graph.graphs import producer
 from opdock.models.inspecting.diagnosis import Inspection
 from opdock.models.inspecting.machine import LocalMachine
@@ -49,7 +49,7 @@ def _ways_out(
             yield flags, ""
             continue
         spoilt = _depending_on(stuck, meta)
-        outputs = sorted(t for t in graphs.signature_outputs(meta) if producer(t) not in spoilt)
+        outputs = sorted(t for t in records.signature_outputs(meta) if producer(t) not in spoilt)
         if outputs and _is_enough(model, PortOptions(outputs=tuple(outputs), tags=tags), machine):
             yield [*flags, *(word for name in outputs for word in ("--output", name))], ""
         elif not meta.signature_def and _depends_on_an_input(meta, spoilt):

@@ -5,20 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from google.protobuf.message import DecodeError
 from packaging.version import InvalidVersion, Version
 
-from opdock.contracts.defects import Defect
 from opdock.contracts.model_report import Finding, ModelReport
-from opdock.declaration.invocation import Invocation
 from opdock.errors import PlacementError
-from opdock.models.graph.edges import attributes, imported
-from opdock.models.graph.graphs import VARIABLE_COLLECTIONS, Body, bodies, functions_of, producer
+from opdock.models.graph.edges import call_of, imported
+from opdock.models.graph.graphs import Body, bodies, functions_of, producer
+from opdock.models.graph.records import variables_in
 from opdock.models.inspecting.machine import PYTHON_CALLS, LocalMachine
 from opdock.models.storage.files import SAVED_MODEL, Model
 from opdock.models.storage.weights import check_weights
-from opdock.registry.registry import Registry
-from opdock.runtime import _tf_private, devices
+from opdock.runtime import devices
 
 
 class Inspection:
@@ -103,8 +100,10 @@ class Inspection:
         registry = self.machine.registry
         natives = [kernel for kernel in registry.kernels() if kernel.is_native]
         for op, wrong in ((k.op_name, d) for k in natives for d in k.defects if d.backward):
-            forward = [n for _, n in running if n.op == op and _has_defect(n, wrong, registry)]
-            for body, node in running if forward else ():
+            forward = [n for _, n in running if n.op == op and wrong.covers(call_of(n, registry))]
+            if not forward:
+                continue
+            for body, node in running:
                 if node.op != wrong.backward:
                     continue
                 own = _forward_node(body, node, self.machine)
@@ -121,13 +120,6 @@ class Inspection:
             if body.is_called and node.op in PYTHON_CALLS:
                 message = "it calls Python code that the file does not hold; feed a tensor past it"
                 yield body.finding(node, "python_call", message)
-
-
-def _has_defect(node: Any, defect: Defect, registry: Registry) -> bool:
-    attrs = attributes(node, registry)
-    return defect.covers(
-        Invocation.hypothetical(registry.op(node.op).schema, attrs, attrs.get("T"))
-    )
 
 
 def diagnose(model: Model, machine: LocalMachine) -> ModelReport:
@@ -179,12 +171,6 @@ def _task_of(device: str) -> str:
 
 def _named_nodes(key: str, collection: Any) -> Iterator[str]:
     yield from collection.node_list.value
-    if key not in VARIABLE_COLLECTIONS:
-        return
-    for serialized in collection.bytes_list.value:
-        try:
-            variable = _tf_private.VariableDef.FromString(serialized)
-        except DecodeError:
-            continue
+    for _, variable in variables_in(key, collection):
         names = (variable.variable_name, variable.initializer_name, variable.snapshot_name)
         yield from filter(None, names)

@@ -7,9 +7,8 @@ import tensorflow as tf
 
 from opdock.contracts.kernel import BUILT_IN_BACKENDS, Kernel
 from opdock.contracts.models import NodeRewrite
-from opdock.declaration.invocation import Invocation
 from opdock.errors import PlacementError
-from opdock.models.graph.edges import attributes
+from opdock.models.graph.edges import attributes, call_of
 from opdock.registry.registry import Registry
 from opdock.runtime import devices
 from opdock.runtime._tf_private import op_def
@@ -111,10 +110,8 @@ class LocalMachine:
         native = self._native_kernel(node.op)
         if native is None or not native.defects:
             return None
-        attrs = attributes(node, self.registry)
-        call = Invocation.hypothetical(self.registry.op(node.op).schema, attrs, attrs.get("T"))
         backend = devices.backend_of(device_type, self.registry.backends())
-        for defect in native.defects_in(call, backend.name):
+        for defect in native.defects_in(call_of(node, self.registry), backend.name):
             if defect.kind == "error":
                 return f"its kernel on {device_type} fails: {defect.reason}"
         return None

@@ -107,9 +107,8 @@ def _plan(
     shapes = Shapes(body, meta.graph_def, machine.registry)
     in_contexts: set[str] = set()
     if body.function is None:
-        in_contexts = in_contexts.union(
-            *map(contexts.members, contexts.every_context(contexts.read(meta)))
-        )
+        for context in contexts.every_context(contexts.read(meta)):
+            in_contexts |= contexts.members(context)
     for node in body.nodes:
         blocker = inspection.op_blocker(body, node)
         is_known = node.op in machine.registered_ops or machine.rewrite_of(node)

@@ -97,7 +97,7 @@ class Splicer:
             new = self._graph_def.node.add()
             new.CopyFrom(template)
             new.name, new.input[:] = f"{scope}/{template.name}", map(moved, template.input)
-            _rename_functions([new], functions)
+            graphs.rename_callees([new], functions)
             if "frame_name" in new.attr:
                 new.attr["frame_name"].s = f"{scope}/".encode() + new.attr["frame_name"].s
             if template.name in arguments:
@@ -155,7 +155,7 @@ class Splicer:
             function = self._graph_def.library.function.add()
             function.CopyFrom(template)
             function.signature.name = name
-            _rename_functions(function.node_def, names)
+            graphs.rename_callees(function.node_def, names)
 
 
 def _record(around: list[Any], tensors: list[str], lowering: Lowering, scope: str) -> None:
@@ -174,9 +174,10 @@ def _become(node: Any, op: str, lowering: Lowering) -> None:
     """Change the op. What the file and the kernel know of the outputs' shapes is kept."""
     recorded = node.attr[OUTPUT_SHAPES].list.shape
     shapes = list(lowering.shapes)
-    for index, old in enumerate(recorded if len(recorded) == len(shapes) else ()):
-        if shapes[index].is_compatible_with(tf.TensorShape(old)):
-            shapes[index] = shapes[index].merge_with(tf.TensorShape(old))
+    if len(recorded) == len(shapes):
+        for index, old in enumerate(map(tf.TensorShape, recorded)):
+            if shapes[index].is_compatible_with(old):
+                shapes[index] = shapes[index].merge_with(old)
     for name in [name for name in node.attr if name not in _KEPT_ATTRS]:
         del node.attr[name]
     node.op = op
@@ -194,13 +195,6 @@ def _become_identity(node: Any, source: str, dtype: int) -> None:
 def _set_types(attr: Any, types: Iterable[int]) -> None:
     attr.list.SetInParent()  # An empty list is still a value.
     attr.list.type.extend(types)
-
-
-def _rename_functions(nodes: Iterable[Any], names: dict[str, str]) -> None:
-    for node in nodes:
-        node.op = names.get(node.op, node.op)
-        for reference in graphs.function_references(node):
-            reference.name = names.get(reference.name, reference.name)
 
 
 def _rename(

@@ -13,7 +13,7 @@ from opdock.contracts.kernel import Kernel
 from opdock.declaration.op import Op, settings_of
 from opdock.errors import NoKernelError, OpdockError
 from opdock.models.graph import contexts, graphs
-from opdock.models.graph.edges import Edge, StaticInput, attributes, edges
+from opdock.models.graph.edges import Edge, StaticInput, attributes, edges, named_inputs
 from opdock.models.inspecting.machine import PYTHON_CALLS, LocalMachine, can_be_written
 from opdock.models.rewriting import converting, tidying
 from opdock.registry.replacement import ranked_replacements, replacements
@@ -124,8 +124,7 @@ class Tracer:
         arguments = tuple(tensor.op.name for tensor in traced.inputs)
         results = tuple(tensor.name for tensor in traced.outputs)
         effects = tuple(sorted(effect.name for effect in traced.graph.control_outputs))
-        function = _tf_private.FunctionDef()
-        function.CopyFrom(traced.function_def)
+        function = graphs.copied(traced.function_def)
         tidying.drop_unused(graph_def, [*arguments, *results, *effects])
         tidying.match_function(function, graph_def)
         tidying.detach(graph_def, function)
@@ -228,15 +227,13 @@ class _KnownCall:
 
     def _by_name(self, tensors: Sequence[tf.Tensor]) -> dict[str, Any]:
         """Arrange the node's inputs as a kernel takes them."""
-        args = self.builder.schema.input_args
-        slots = edges(self.builder.schema.name, args.values(), self.attrs)
-        lists: dict[str, list[tf.Tensor]] = {name: [] for name in args}
-        for slot, known, tensor in zip(slots, self.inputs, tensors, strict=True):
+        schema = self.builder.schema
+        slots = list(edges(schema.name, schema.input_args.values(), self.attrs))
+        for slot, tensor in zip(slots, tensors, strict=True):
             if slot.arg.resource:
                 dtype = self.attrs.get(slot.arg.dtype, slot.arg.dtype)
                 _tf_private.set_variable_dtype(tensor, dtype)
-            lists[slot.arg.name].append(self._as_known(tensor, known))
-        return {name: lists[name] if arg.count else lists[name][0] for name, arg in args.items()}
+        return named_inputs(schema, slots, map(self._as_known, tensors, self.inputs))
 
     def _as_known(self, tensor: tf.Tensor, known: StaticInput) -> tf.Tensor:
         if known.size is not None:

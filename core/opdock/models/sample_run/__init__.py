@@ -1,4 +1,7 @@
-"""Runs a model once on made-up inputs, to learn how each of its nodes is called."""
+"""Runs a model once on made-up inputs, to learn how each of its nodes is called.
+
+Stored failure scripts that name one node of a model get that node's inputs from here.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
@@ -31,15 +34,12 @@ def node_calls(
         registry: Where ops and kernels come from, in place of the default registry.
     """
     path, registry = Path(model), registry or default_registry()
-    named = inputs if isinstance(inputs, Mapping) else options.parse_shapes(inputs)
-    shapes = options.PortOptions.checked(inputs=named).inputs
+    shapes = options.checked_shapes(inputs)
     if keras_files.is_keras_file(path):
         meta, weights = _keras_graph(path, shapes)
         yield from Walk(meta, registry, seed).main_graph({}, weights)
         return
-    metas = files.read(path).meta_graphs
-    serving = [meta for meta in metas if list(meta.meta_info_def.tags) == ["serve"]]
-    yield from Walk((serving or metas)[0], registry, seed).main_graph(shapes, {})
+    yield from Walk(files.read(path).serving_graph, registry, seed).main_graph(shapes, {})
 
 
 def _keras_graph(path: Path, shapes: Mapping[str, Any]) -> tuple[Any, dict[str, Value]]:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from opdock.errors import OpdockError
-from opdock.models.graph.edges import attributes, edges
+from opdock.models.graph.edges import attributes, edges, named_inputs
 from opdock.models.graph.purity import is_pure
 from opdock.models.sample_run.values import NodeCall, Value
 from opdock.registry.registry import Registry
@@ -41,19 +41,12 @@ def run(
     if len(values) < len(given):
         raise CannotRun("the shape of an input is unknown; --input can give it")
 
-    def by_name(flat: Sequence[Any]) -> dict[str, Any]:
-        grouped: dict[str, list[Any]] = {arg: [] for arg in schema.input_args}
-        for edge, item in zip(input_edges, flat, strict=True):
-            grouped[edge.arg.name].append(item)
-        return {
-            k: items if schema.input_args[k].count else items[0] for k, items in grouped.items()
-        }
-
     errors = []
     for tensors in _attempts(values):
+        inputs = named_inputs(schema, input_edges, tensors)
         try:
             with tf.device("/CPU:0"):
-                outputs = tf.nest.flatten(builder.call(**by_name(tensors)))
+                outputs = tf.nest.flatten(builder.call(**inputs))
             break
         except (OpdockError, tf.errors.OpError, TypeError, ValueError) as error:
             errors.append(error)
@@ -66,11 +59,12 @@ def run(
         return NodeCall(name, node.op, obstacle="it reads only its input's shape"), outputs
     constants = frozenset(
         label
-        for arg, own in by_name(values).items()
+        for arg, own in named_inputs(schema, input_edges, values).items()
         for label, value in schema.input_args[arg].labelled(own)
         if value.is_constant
     )
-    return NodeCall(name, node.op, attrs, by_name(list(map(_array, tensors))), constants), outputs
+    arrays = named_inputs(schema, input_edges, map(_array, tensors))
+    return NodeCall(name, node.op, attrs, arrays, constants), outputs
 
 
 def _attributes(node: Any, registry: Registry) -> dict[str, Any]:

@@ -10,31 +10,24 @@ import tensorflow as tf
 
 from opdock.contracts.model_report import ModelError
 from opdock.errors import OpdockError
-from opdock.models.graph import graphs
-from opdock.models.graph.edges import OUTPUT_SHAPES, output_edges, placeholder_shape
+from opdock.models.graph import graphs, records
+from opdock.models.graph.edges import OUTPUT_SHAPES, narrowed_shape, output_edges, placeholder_shape
+from opdock.models.graph.graphs import BRANCHES, CALLS, LOOPS, MAX_DEPTH, MAX_NODES, VARIABLES
 from opdock.models.sample_run import running
 from opdock.models.sample_run.scope import Outputs, Scope, known
 from opdock.models.sample_run.values import NodeCall, Value, made_up_input, made_up_weights, tamed
 from opdock.registry.registry import Registry
 
-MAX_NODES = 500_000
-"""Nodes in a function count once for each call."""
-MAX_DEPTH = 50
-
 _Inputs = Sequence[Value | None]
 """None is a tensor of which too little is known."""
 
-_VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
 _PASS_THROUGH = frozenset(
     {"Identity", "IdentityN", "PlaceholderWithDefault", "ReadVariableOp", "StopGradient", "NoOp"}
     | {"Enter", "Exit", "LoopCond", "NextIteration"}
 )
 _COMPUTE_NOTHING = (
-    _VARIABLES | _PASS_THROUGH | {"Const", "Placeholder", "Switch", "RefSwitch", "Merge"}
+    VARIABLES | _PASS_THROUGH | {"Const", "Placeholder", "Switch", "RefSwitch", "Merge"}
 )
-_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-_BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
-_LOOPS = frozenset({"While", "StatelessWhile"})
 
 
 class Walk:
@@ -53,10 +46,10 @@ class Walk:
         """Yield the calls that the signatures need, or without signatures those of all nodes."""
         meta = self._meta
         for name, shape in shapes.items():
-            self._given_shapes |= dict.fromkeys(graphs.tensors_named(meta, name, "inputs"), shape)
+            self._given_shapes |= dict.fromkeys(records.tensors_named(meta, name, "inputs"), shape)
         by_name = {node.name: node for node in meta.graph_def.node}
         _connect_initial_values(by_name)
-        outputs = list(map(graphs.producer, graphs.signature_outputs(meta)))
+        outputs = list(map(graphs.producer, records.signature_outputs(meta)))
         if not outputs and meta.HasField("object_graph_def"):
             for scope in self._exported_functions():
                 yield from self._calls_in(scope)
@@ -73,13 +66,13 @@ class Walk:
                 raise ModelError(f"the model runs more than {MAX_NODES} nodes")
             name, inputs = scope.name_of(node), scope.inputs_of(node)
             outputs: Outputs = {}
-            if node.op in _CALLS | _BRANCHES | _LOOPS or node.op in self._functions:
+            if node.op in CALLS | BRANCHES | LOOPS or node.op in self._functions:
                 yield NodeCall(name, node.op, obstacle="it calls functions, whose nodes are judged")
                 for function, arguments in self._callees(node, inputs):
                     inner = self._scope_of(function, arguments, scope.callers)
                     yield from self._calls_in(inner)
                     outputs = inner.results()
-                if node.op in _BRANCHES:  # Another branch may be taken, so none is a constant.
+                if node.op in BRANCHES:  # Another branch may be taken, so none is a constant.
                     outputs = {index: Value(value.tensor) for index, value in outputs.items()}
             elif node.op in _COMPUTE_NOTHING:
                 yield NodeCall(name, node.op, obstacle="it only holds a value or passes it on")
@@ -105,10 +98,10 @@ class Walk:
 
     def _callees(self, node: Any, inputs: _Inputs) -> list[tuple[str, _Inputs]]:
         """Return each function of a node with its arguments. The last gives the node's outputs."""
-        if node.op in _BRANCHES:
+        if node.op in BRANCHES:
             return [(branch.name, inputs[1:]) for branch in graphs.function_references(node)]
-        if node.op not in _LOOPS:
-            return [(node.attr["f"].func.name if node.op in _CALLS else node.op, inputs)]
+        if node.op not in LOOPS:
+            return [(node.attr["f"].func.name if node.op in CALLS else node.op, inputs)]
         body = node.attr["body"].func.name
         unchanged = _unchanged_arguments(self._functions.get(body))
         state = [
@@ -138,7 +131,7 @@ class Walk:
                 return {0: Value(tf.constant(tf.make_ndarray(node.attr["value"].tensor)), True)}
             except (TypeError, ValueError):  # As for a variant.
                 return {}
-        if node.op in _VARIABLES:
+        if node.op in VARIABLES:
             shape = inputs[0].tensor.shape if inputs and inputs[0] else _shape(node)
             dtype = tf.as_dtype(node.attr["dtype"].type)
             return known([made_up_weights(self._rng(node.name), dtype, shape)])
@@ -193,11 +186,8 @@ class Walk:
         shape = self._recorded_shape(node, index)
         if node.op == "ReadVariableOp":
             return made_up_weights(self._rng(node.name), tf.as_dtype(dtype), shape)
-        if not shape.is_compatible_with(given):
-            raise ModelError(
-                f"the input {node.name} has the shape {shape}, so it cannot be {given}"
-            )
-        return self._input(f"{node.name}:{index}", tf.as_dtype(dtype), shape.merge_with(given))
+        shape = narrowed_shape(node.name, shape, given)
+        return self._input(f"{node.name}:{index}", tf.as_dtype(dtype), shape)
 
     def _input(self, name: str, dtype: tf.DType, shape: tf.TensorShape) -> Value | None:
         self._has_open_sizes |= shape.rank is not None and not shape.is_fully_defined()
@@ -227,7 +217,7 @@ def _connect_initial_values(by_name: Mapping[str, Any]) -> None:
     for node in by_name.values():
         if node.op in ("Assign", "AssignVariableOp") and len(node.input) >= 2:
             variable = by_name[graphs.producer(node.input[0])]
-            is_open = variable.op in _VARIABLES and not _shape(variable).is_fully_defined()
+            is_open = variable.op in VARIABLES and not _shape(variable).is_fully_defined()
             if is_open and not graphs.split_inputs(variable)[0]:
                 variable.input.append(node.input[1])
 

@@ -54,6 +54,12 @@ class Model:
         return list(self.proto.meta_graphs) if self.kind == SAVED_MODEL else [self.proto]
 
     @property
+    def serving_graph(self) -> Any:
+        """The MetaGraphDef that is tagged `serve` alone, or else the first."""
+        serving = (m for m in self.meta_graphs if list(m.meta_info_def.tags) == ["serve"])
+        return next(serving, self.meta_graphs[0])
+
+    @property
     def parts(self) -> list[Path]:
         """All that belongs to it on disk: a MetaGraph's checkpoint too."""
         stem = self.file.stem

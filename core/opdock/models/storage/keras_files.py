@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from opdock.contracts.model_report import ModelError
 from opdock.errors import did_you_mean
+from opdock.models.graph.edges import narrowed_shape
 
 # A file may name any function or class of Keras, and some of those download or write files.
 _MODEL_PARTS = re.compile(
@@ -98,15 +99,11 @@ def _input_specs(path: str, model: Any, shapes: Mapping[str, Any]) -> list[tf.Te
         if not shapes:
             raise ModelError(f"{path} does not record its inputs; give each as --input NAME:SHAPE")
         return [tf.TensorSpec(shape, model.input_dtype, name) for name, shape in shapes.items()]
-    for name, shape in shapes.items():
+    for name in shapes:
         if name not in declared:
             hint = did_you_mean(name, declared)
             raise ModelError(f"{path} has no input {name!r}{hint} (it has {', '.join(declared)})")
-        if not tf.TensorShape(declared[name].shape).is_compatible_with(shape):
-            raise ModelError(
-                f"the input {name} has the shape {declared[name].shape}, so it cannot be {shape}"
-            )
     return [
-        tf.TensorSpec(tf.TensorShape(tensor.shape).merge_with(shapes.get(name)), tensor.dtype, name)
+        tf.TensorSpec(narrowed_shape(name, tensor.shape, shapes.get(name)), tensor.dtype, name)
         for name, tensor in declared.items()
     ]

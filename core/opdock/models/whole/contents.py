@@ -10,13 +10,14 @@ import tensorflow as tf
 
 from opdock.contracts.model_report import ModelError
 from opdock.models.graph import graphs, purity
-from opdock.models.whole.freezing import TABLES, VARIABLES
+from opdock.models.graph.graphs import VARIABLES, copied
+from opdock.models.whole.freezing import TABLES
 from opdock.models.whole.frozen import FrozenGraph, PlainSession
-from opdock.models.whole.nodes import Library, constant, copied
+from opdock.models.whole.nodes import Library, constant
 from opdock.registry.registry import Registry
 
 RESTORE = "RestoreV2"
-_SETTERS = frozenset({"Assign", "AssignVariableOp", "InitializeTableV2", "LookupTableImportV2"})
+SETTERS = frozenset({"Assign", "AssignVariableOp", "InitializeTableV2", "LookupTableImportV2"})
 
 
 def refuse_impure(graph: FrozenGraph, registry: Registry, allowed: Iterable[str] = ()) -> None:
@@ -64,7 +65,7 @@ def contents(
         holder = origin(node.input[0], by_name) if node.input else ""
         if holder in wanted and node.op.startswith("InitializeTableFrom"):
             raise ModelError(f"the model is not run, since its table {holder} is read from a file")
-        if holder in wanted and node.op in _SETTERS:
+        if holder in wanted and node.op in SETTERS:
             needs = graphs.upstream(map(graphs.producer, node.input[1:]), by_name)
             ops = {by_name[name].op for name in needs}
             if RESTORE in ops and checkpoint:

@@ -10,22 +10,12 @@ from opdock.contracts.converters import Port
 from opdock.contracts.model_report import ModelError
 from opdock.models.graph import graphs
 from opdock.models.graph.edges import OUTPUT_SHAPES
+from opdock.models.graph.graphs import BRANCHES, CALLS, LOOPS, VARIABLES, copied
 from opdock.models.whole.frozen import FrozenGraph
 from opdock.models.whole.inlining import joint, without_joints
-from opdock.models.whole.nodes import (
-    BRANCHES,
-    CALLS,
-    LOOPS,
-    Function,
-    Library,
-    constant,
-    copied,
-    new_node,
-    placeholder,
-)
+from opdock.models.whole.nodes import Function, Library, constant, new_node, placeholder
 from opdock.runtime._tf_private import op_def
 
-VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 TABLES = frozenset({"HashTableV2", "MutableHashTableV2", "MutableDenseHashTableV2"})
 MAX_INLINE_BYTES = 1024
 """A larger constant is kept beside the graph."""
@@ -184,13 +174,18 @@ def _uses(
         elif node.op in LOOPS | BRANCHES | CALLS:
             for name in library.callees(node):
                 args = library[name].head.signature.input_arg
-                inner = {f"{args[i - (node.op in BRANCHES)].name}:0": v for i, v in held.items()}
+                inner = {f"{args[_argument_index(node, i)].name}:0": v for i, v in held.items()}
                 yield from _uses(library[name].nodes, inner, library, is_inner=True)
             if node.op in LOOPS:
                 handles |= {f"{node.name}:{index}": name for index, name in held.items()}
         else:
             op = f"inner {node.op}" if is_inner and node.op in _UPDATES else node.op
             yield from ((name, op) for name in held.values())
+
+
+def _argument_index(call: Any, input_index: int) -> int:
+    """A branch's first input chooses the function, which gets only the others."""
+    return input_index - 1 if call.op in BRANCHES else input_index
 
 
 class _Held:
@@ -235,7 +230,7 @@ class _Freezer:
         return body, latest
 
     def _call(self, node: Any, own: Mapping[int, _Held]) -> Any:
-        arguments = {index - (node.op in BRANCHES): each for index, each in own.items()}
+        arguments = {_argument_index(node, index): each for index, each in own.items()}
         for index, variable in arguments.items():
             node.attr["T" if node.op in LOOPS else "Tin"].list.type[index] = variable.dtype
             if node.op in LOOPS and node.attr["output_shapes"].list.shape:

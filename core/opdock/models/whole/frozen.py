@@ -138,10 +138,8 @@ def _rename_functions(graph_def: Any) -> None:
     """A process has one function of each name, and these may differ from the model's own."""
     functions, number = graphs.functions_of(graph_def), next(_NUMBERS)
     names = {name: f"{name}_copy{number}" for name in functions}
-    for node in graphs.every_node(graph_def) if functions else ():
-        node.op = names.get(node.op, node.op)
-        for reference in graphs.function_references(node):
-            reference.name = names.get(reference.name, reference.name)
+    if names:
+        graphs.rename_callees(graphs.every_node(graph_def), names)
     for name, function in functions.items():
         function.signature.name = names[name]
 

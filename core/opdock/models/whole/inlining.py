@@ -5,11 +5,9 @@ from typing import Any
 
 from opdock.contracts.model_report import ModelError
 from opdock.models.graph import graphs
-from opdock.models.whole.nodes import CALLS, Library, copied, new_node
+from opdock.models.graph.graphs import CALLS, MAX_DEPTH, MAX_NODES, copied
+from opdock.models.whole.nodes import Library, new_node
 
-MAX_NODES = 500_000
-"""Nodes in a function count once for each call."""
-MAX_DEPTH = 50
 JOINT = "_opdock_joint"
 """Marks an Identity or a NoOp that the model's author did not write."""
 
@@ -117,8 +115,7 @@ class _Inliner:
         if name not in self._library:
             return None
         head = self._library[name].head
-        attrs = (node.attr, head.attr)
-        is_compiled = any(graphs.MUST_COMPILE in a and a[graphs.MUST_COMPILE].b for a in attrs)
+        is_compiled = graphs.must_compile(node) or graphs.must_compile(head)
         return None if is_compiled or head.signature.attr else str(name)
 
     def _free(self, name: str, call: str) -> str:

@@ -9,23 +9,24 @@ import tensorflow as tf
 
 from opdock.contracts.converters import Port
 from opdock.contracts.model_report import ModelError
-from opdock.errors import did_you_mean
-from opdock.models import options
 from opdock.models.cutting.inputs import fix_shapes
-from opdock.models.graph import graphs, purity
+from opdock.models.graph import graphs, purity, records
 from opdock.models.graph.edges import placeholder_shape
+from opdock.models.graph.graphs import VARIABLES
 from opdock.models.storage import files
 from opdock.models.whole import contents
-from opdock.models.whole.freezing import TABLES, VARIABLES, freeze, is_large_constant
+from opdock.models.whole.ends import (
+    DEFAULT_SIGNATURE,
+    chosen_signature,
+    last_tensors,
+    signature_tensors,
+)
+from opdock.models.whole.freezing import TABLES, freeze, is_large_constant
 from opdock.models.whole.frozen import FrozenGraph
 from opdock.models.whole.inlining import inlined
-from opdock.models.whole.nodes import BRANCHES, LOOPS, Library, new_node, placeholder, plain
+from opdock.models.whole.nodes import Library, new_node, placeholder, plain
 from opdock.registry.registry import Registry
-
-DEFAULT_SIGNATURE = "serving_default"
-_INIT_SIGNATURE = "__saved_model_init_op"
-_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
-_RUN_ON_LOAD = ("_create_resource", "_initialize", "_destroy_resource")
+from opdock.runtime.convert import static_shape
 
 
 @dataclass(frozen=True)
@@ -37,29 +38,22 @@ class LoadedModel:
     notes: Sequence[str]
 
 
-def checked_shapes(inputs: Mapping[str, Any] | Iterable[str]) -> Mapping[str, Any]:
-    """Return the shapes of `--input` by name."""
-    named = inputs if isinstance(inputs, Mapping) else options.parse_shapes(inputs)
-    return options.PortOptions.checked(inputs=named).inputs
-
-
 def load_model(
     path: Path, registry: Registry, signature: str | None, shapes: Mapping[str, Any]
 ) -> LoadedModel:
     """Read a SavedModel, a MetaGraph or a GraphDef, or raise `ModelError`."""
     model = files.read(path)
-    serving = [m for m in model.meta_graphs if list(m.meta_info_def.tags) == ["serve"]]
-    meta = (serving or model.meta_graphs)[0]
+    meta = model.serving_graph
     notes: list[str] = []
     is_changed = bool(list(fix_shapes(meta, shapes, registry)))
-    signature = _chosen(meta, signature, path, notes)
+    signature = chosen_signature(meta, signature, path, notes)
     library = Library(meta.graph_def.library.function)
     main = {node.name: node for node in meta.graph_def.node}
     if signature:
         definition = meta.signature_def[signature]
-        given, wanted = _tensors(definition.inputs), _tensors(definition.outputs)
+        given, wanted = signature_tensors(definition.inputs), signature_tensors(definition.outputs)
     else:
-        given, wanted = {}, _ends(meta.graph_def, library, registry, notes)
+        given, wanted = {}, last_tensors(meta.graph_def, library, registry, notes)
     _make_inputs(meta.graph_def, given.values())
 
     lean, constants = _without_large_constants(main)
@@ -81,21 +75,21 @@ def load_model(
     graph = freeze(nodes, library, inputs, outputs, values | constants)
     contents.refuse_impure(graph, registry)
 
-    is_ordinary = bool(is_tf2 and signature and len(model.meta_graphs) == len(serving) == 1)
-    if is_ordinary and not is_changed and not _is_safe_to_load(meta, signature, setup, registry):
-        notes.append("Loading it would run code that is not pure, so its graph was converted.")
-        is_ordinary = False
-    folder = model.path.absolute() if is_ordinary and not is_changed else None
+    folder = None
+    only_serves = len(model.meta_graphs) == 1 and list(meta.meta_info_def.tags) == ["serve"]
+    if is_tf2 and signature and only_serves and not is_changed:
+        if _is_safe_to_load(meta, signature, setup, registry):
+            folder = model.path.absolute()
+        else:
+            notes.append("Loading it would run code that is not pure, so its graph was converted.")
     return LoadedModel(graph, signature or DEFAULT_SIGNATURE, folder, notes)
 
 
 def frozen_function(function: Any) -> FrozenGraph:
     """Return the graph of one of this program's own concrete functions. Nothing is written."""
     graph_def = function.graph.as_graph_def(add_shapes=True)
-    main, library = (
-        {node.name: node for node in graph_def.node},
-        Library(graph_def.library.function),
-    )
+    main = {node.name: node for node in graph_def.node}
+    library = Library(graph_def.library.function)
     variables, values = {id(variable.handle): variable for variable in function.variables}, {}
     for outer, inner in function.graph.captures:
         value = variables.get(id(outer), outer)
@@ -113,79 +107,6 @@ def frozen_function(function: Any) -> FrozenGraph:
         for index, tensor in enumerate(wanted)
     ]
     return freeze(nodes, library, inputs, outputs, values)
-
-
-def _chosen(meta: Any, signature: str | None, path: Path, notes: list[str]) -> str:
-    """Return the signature's name, which is empty for a graph that has none."""
-    names = sorted(name for name in meta.signature_def if not name.startswith("__saved_model"))
-    if signature is not None and signature not in names:
-        hint = f"{did_you_mean(signature, names)} (it has {', '.join(names) or 'none'})"
-        raise ModelError(f"{path} has no signature {signature!r}{hint}")
-    if not names and meta.HasField("object_graph_def"):
-        raise ModelError(f"{path} has no signature, so no converter takes it; save it with one")
-    if signature is None and len(names) > 1 and DEFAULT_SIGNATURE not in names:
-        raise ModelError(f"{path} has the signatures {', '.join(names)}; give one as --signature")
-    chosen = signature or (DEFAULT_SIGNATURE if len(names) > 1 else "".join(names))
-    if signature is None and len(names) > 1:
-        others = ", ".join(name for name in names if name != chosen)
-        notes.append(
-            f"Only the signature {chosen} was tested. --signature tests another: {others}."
-        )
-    return str(chosen)
-
-
-def _tensors(side: Mapping[str, Any]) -> dict[str, str]:
-    """Return a signature's tensors by name. Those of a sparse or ragged one are numbered."""
-    return {
-        name if info.name else f"{name}_{index}": graphs.tensor_name(tensor)
-        for name, info in sorted(side.items())
-        for index, tensor in enumerate(graphs.tensors_of(info))
-    }
-
-
-def _ends(graph_def: Any, library: Library, registry: Registry, notes: list[str]) -> dict[str, str]:
-    """Return the outputs of a graph with no signature: what is computed, and read by no node."""
-    main = {node.name: node for node in graph_def.node}
-    read = {graphs.producer(reference) for node in main.values() for reference in node.input}
-    impure = {finding.node for finding in purity.impure_nodes(graph_def, registry)}
-    barred: set[str] = set()
-    fed: set[str] = set()
-    for node in graphs.in_order(main.values()):
-        sources = set(map(graphs.producer, node.input))
-        if node.name in impure or node.op.startswith(("Assign", "Apply")) or sources & barred:
-            barred.add(node.name)
-        if node.op == "Placeholder" or sources & fed:
-            fed.add(node.name)
-    holds = VARIABLES | {"Const", "Placeholder", "PlaceholderWithDefault", "Exit", "Switch"}
-    last = [name for name, node in main.items() if name not in read and node.op not in holds]
-    if left_out := [name for name in last if name in barred and name in fed]:
-        notes.append(f"Left out, as they assign or are not pure: {', '.join(left_out[:5])}.")
-    usable = _without_loose_ends([name for name in last if name not in barred], main)
-    ends = {
-        f"{name}:{index}" if index else name: f"{name}:{index}"
-        for name in [name for name in usable if name in fed] or usable
-        for index, dtype in enumerate(library.output_types(plain(main[name])))
-        if tf.as_dtype(dtype) not in (tf.resource, tf.variant)
-        if not (index and main[name].op.startswith(("FusedBatchNorm", "Merge")))
-    }
-    if not ends:
-        raise ModelError(
-            "the graph has no signature, and no last node that is known to be pure; "
-            "`opdock port --output NAME` cuts out the part to test"
-        )
-    return ends
-
-
-def _without_loose_ends(names: Sequence[str], main: Mapping[str, Any]) -> list[str]:
-    """A loop or a branch leaves an Identity for each result, also for a counter that none reads."""
-    sources = {n: graphs.producer(main[n].input[0]) for n in names if main[n].op == "Identity"}
-    loose = {n: s for n, s in sources.items() if main[s].op in LOOPS | BRANCHES | {"Switch"}}
-    needed = graphs.upstream((name for name in names if name not in loose), main)
-    return [
-        name
-        for name in names
-        if name not in loose or (loose[name] not in needed and main[loose[name]].op != "Switch")
-    ]
 
 
 def _make_inputs(graph_def: Any, given: Iterable[str]) -> None:
@@ -221,8 +142,7 @@ def _needed(tensors: Iterable[str], main: Mapping[str, Any]) -> list[Any]:
 
 
 def _input(name: str, node: Any) -> Port:
-    shape = tf.TensorShape(node.attr["shape"].shape)
-    sizes = None if shape.rank is None else tuple(shape.as_list())
+    sizes = static_shape(tf.TensorShape(node.attr["shape"].shape))
     return Port(name, f"{node.name}:0", tf.as_dtype(node.attr["dtype"].type).name, sizes)
 
 
@@ -242,15 +162,9 @@ def _checkpoint(model: files.Model) -> Path | None:
 
 def _setup_steps(meta: Any, is_tf2: bool) -> Iterator[str]:
     """Yield the nodes that restore or initialize. In an old graph, that is each that assigns."""
-    yield meta.saver_def.restore_op_name
-    if _INIT_SIGNATURE in meta.signature_def:
-        yield from (info.name for info in meta.signature_def[_INIT_SIGNATURE].outputs.values())
-    for name in _INIT_COLLECTIONS:
-        if name in meta.collection_def:
-            yield from meta.collection_def[name].node_list.value
+    yield from records.setup_nodes(meta)
     if not is_tf2:
-        setters = ("Assign", "AssignVariableOp", "InitializeTableV2", "LookupTableImportV2")
-        yield from (node.name for node in meta.graph_def.node if node.op in setters)
+        yield from (node.name for node in meta.graph_def.node if node.op in contents.SETTERS)
 
 
 def _is_safe_to_load(meta: Any, signature: str, setup: Sequence[Any], registry: Registry) -> bool:
@@ -261,13 +175,14 @@ def _is_safe_to_load(meta: Any, signature: str, setup: Sequence[Any], registry: 
     if any(contents.origin(node.input[0], by_name) != filename for node in restores):
         return False
     objects, run = meta.object_graph_def.nodes, []
+    children_run = (*records.RESOURCE_FUNCTIONS, signature)
     for saved in objects:
-        run += [c.node_id for c in saved.children if c.local_name in (*_RUN_ON_LOAD, signature)]
+        run += [c.node_id for c in saved.children if c.local_name in children_run]
         run += [saveable.restore_function for saveable in saved.saveable_objects.values()]
     functions = [
         name for i in run if 0 <= i < len(objects) for name in graphs.exported_by(objects[i])
     ]
-    called = list(_tensors(meta.signature_def[signature].outputs).values())
+    called = list(signature_tensors(meta.signature_def[signature].outputs).values())
     main = {node.name: node for node in meta.graph_def.node}
     steps = tf.compat.v1.GraphDef(library=meta.graph_def.library)
     steps.node.extend(node for node in setup if node.op != contents.RESTORE)

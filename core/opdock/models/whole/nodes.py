@@ -8,11 +8,10 @@ import tensorflow as tf
 
 from opdock.contracts.model_report import ModelError
 from opdock.models.graph import graphs
+from opdock.models.graph.graphs import copied
 from opdock.runtime._tf_private import FunctionDef, op_def
+from opdock.runtime.opdefs import arg_types
 
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-LOOPS = frozenset({"While", "StatelessWhile"})
-BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 OLD_CONTROL_FLOW = frozenset({"Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch"})
 
 
@@ -95,12 +94,6 @@ class Library:
         return Function(head, nodes, results)
 
 
-def copied(message: Any) -> Any:
-    copy = type(message)()
-    copy.CopyFrom(message)
-    return copy
-
-
 def plain(node: Any) -> Any:
     """Return a copy with its default attributes, and with nothing that ties it to a device."""
     copy = tf.compat.v1.NodeDef(name=node.name, op=node.op, input=node.input, attr=node.attr)
@@ -139,9 +132,6 @@ def placeholder(name: str, dtype: int, shape: Iterable[int | None] | None) -> An
 
 def _edges(node: Any, args: Iterable[Any]) -> Iterator[tuple[str, int]]:
     for arg in args:
-        if arg.type_list_attr:
-            dtypes = list(node.attr[arg.type_list_attr].list.type)
-        else:
-            count = node.attr[arg.number_attr].i if arg.number_attr else 1
-            dtypes = [arg.type or node.attr[arg.type_attr].type] * count
-        yield from ((f"{arg.name}:{index}", dtype) for index, dtype in enumerate(dtypes))
+        yield from (
+            (f"{arg.name}:{index}", dtype) for index, dtype in enumerate(arg_types(arg, node))
+        )

@@ -10,17 +10,10 @@ import tensorflow as tf
 from opdock.contracts.converters import Port
 from opdock.models.graph import graphs
 from opdock.models.graph.edges import OUTPUT_SHAPES
+from opdock.models.graph.graphs import LOOPS, copied
 from opdock.models.whole.freezing import MAX_INLINE_BYTES
 from opdock.models.whole.frozen import FrozenGraph, PlainSession
-from opdock.models.whole.nodes import (
-    LOOPS,
-    Function,
-    Library,
-    constant,
-    copied,
-    new_node,
-    placeholder,
-)
+from opdock.models.whole.nodes import Function, Library, constant, new_node, placeholder
 
 _OPAQUE = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 
@@ -58,12 +51,7 @@ class Cutter:
 
     def units(self) -> list[tuple[str, ...]]:
         """Return the smallest groups of nodes that can be cut out, in order."""
-        groups = {
-            name: [name]
-            for name, node in self.graph.nodes.items()
-            if node.op not in ("Const", "Placeholder") or node.input or self._is_opaque(node)
-            if node.op != "Const" or name in self._inner or self._is_opaque(node)
-        }
+        groups = {name: [name] for name, node in self.graph.nodes.items() if self._is_work(node)}
         for name in list(groups):
             for source in self._ties(self.graph.nodes[name]):
                 if source in groups and groups[source] is not groups[name]:
@@ -156,6 +144,13 @@ class Cutter:
 
     def _outputs_of(self, node: Any) -> list[str]:
         return [f"{node.name}:{i}" for i in range(len(self.graph.library.output_types(node)))]
+
+    def _is_work(self, node: Any) -> bool:
+        """Whether the node belongs to a piece. Other nodes only give pieces their values."""
+        if node.op not in ("Const", "Placeholder") or self._is_opaque(node):
+            return True
+        # A control input ties a constant to a loop or a branch of TensorFlow 1.
+        return bool(node.input) and (node.op == "Placeholder" or node.name in self._inner)
 
     def _is_opaque(self, node: Any) -> bool:
         return any(self._types[tensor] in _OPAQUE for tensor in self._outputs_of(node))

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from opdock.models.graph import graphs
+from opdock.models.graph.graphs import BRANCHES, CALLS, LOOPS, copied
 from opdock.models.whole.frozen import FrozenGraph
-from opdock.models.whole.nodes import (
-    BRANCHES,
-    CALLS,
-    LOOPS,
-    Function,
-    Library,
-    constant,
-    copied,
-    new_node,
-)
+from opdock.models.whole.nodes import Function, Library, constant, new_node
+from opdock.models.whole.rounding import EXACT_IF_THEY_CAN, adding_errors, error_of
 from opdock.runtime._tf_private import get_registered_kernels_for_op, op_def
-from opdock.testing import numbers
 
 _DOUBLE = tf.float64.as_datatype_enum
 _WIDER = {
@@ -30,22 +22,6 @@ _WIDER = {
     tf.complex64.as_datatype_enum: tf.complex128.as_datatype_enum,
 }
 _KEEP_THEIR_DTYPE = ("Const", "Placeholder", "Bitcast", "DecodeRaw", "AsString", "NextAfter")
-_ROUNDS = (
-    *("Acos", "Acosh", "Add", "AddV2", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "BiasAdd"),
-    *("Cosh", "Cumprod", "Digamma", "Div", "DivNoNan", "Erf", "Exp", "Expm1", "Inv", "LeakyRelu"),
-    *("Lgamma", "Log1p", "LRN", "Mul", "MulNoNan", "Pow", "Prod", "RealDiv", "Reciprocal"),
-    *("Rsqrt", "Sinh", "Softmax", "Softsign", "Sqrt", "Square", "SquaredDifference", "Sub"),
-    *("Tan", "Tanh", "Xdivy", "Xlog1py", "Xlogy"),
-)
-_ROUNDS_NEAR_ONE = ["Cos", "Elu", "Erfc", "Log", "LogSoftmax", "Selu", "Sigmoid", "Sin", "Softplus"]
-"""Their usual formulas pass through numbers near 1, so their error is absolute."""
-_SUMS = ("MatMul", "Conv", "Einsum", "Sum", "Mean", "Cumsum", "AvgPool", "Norm", "AddN", "FFT")
-_OTHER_SUMS = ("Bilinear", "Bicubic", "CropAndResize", "Solve", "Inverse", "ComplexAbs", "LSTM")
-"""With `_SUMS`, parts of the names of the ops whose error follows their tensor's size."""
-_ADDS, _PRODUCTS = ("Add", "AddV2", "BiasAdd", "Sub"), ("MatMul", "Conv", "Einsum")
-_EXACT_IF_THEY_CAN = ("Add", "Sub", "Mul", "Bias", "Cast", "Square", "Sum", "Cum", "Conv", "MatMul")
-"""Other ops may miss a result that could be exact, as 6 / 3 does when it becomes 6 * (1 / 3)."""
-_ULPS_IN_FLOAT32 = 8
 
 
 def widened(graph: FrozenGraph, narrow: Collection[str] = (), rounds: bool = False) -> FrozenGraph:
@@ -85,19 +61,22 @@ class _Widener:
         ops = {original.name: original.op for original in originals}
         for original in originals:
             node = self._with_wide_attrs(original)
-            error = _error_of(original, ops) if self._rounds else ""
+            error = error_of(original, ops) if self._rounds else ""
             node.input[:] = [names.get(reference, reference) for reference in node.input]
+            # The functions are wide already, so a call of one needs no casts.
             is_call = node.op in self._source
+            input_types = [] if is_call else self._source.input_types(node)
+            output_types = [] if is_call else self._source.output_types(node)
             if error == "sum":
                 nodes += self._with_rounded_terms(node, self._source.input_types(original))
-            for index, dtype in enumerate(() if is_call else self._source.input_types(node)):
+            for index, dtype in enumerate(input_types):
                 if dtype in _WIDER:
                     name = f"{node.name}/narrow_{index}"
                     nodes.append(_cast(name, node.input[index], _WIDER[dtype], dtype))
                     node.input[index] = f"{name}:0"
             nodes.append(node)
             before = self._source.output_types(original)
-            for index, dtype in enumerate(() if is_call else self._source.output_types(node)):
+            for index, dtype in enumerate(output_types):
                 tensor = f"{node.name}:{index}"
                 if dtype in _WIDER:
                     nodes.append(_cast(f"{node.name}/wide_{index}", tensor, dtype, _WIDER[dtype]))
@@ -135,7 +114,7 @@ class _Widener:
         return []
 
     def _rounded(self, node: Any, error: str, tensor: str, suffix: str, dtype: int) -> list[Any]:
-        function = _rounding(error, dtype, node.op.startswith(_EXACT_IF_THEY_CAN))
+        function = adding_errors(error, dtype, node.op.startswith(EXACT_IF_THEY_CAN))
         name = function.signature.name
         if name not in self.library.functions:
             self.library.functions[name] = Library([function])[name]
@@ -143,46 +122,6 @@ class _Widener:
         seed = constant(f"{rounded}/seed", np.float64(zlib.crc32(rounded.encode()) / 2**32))
         seed.input.append(f"^{graphs.producer(tensor)}")  # It joins a loop of TensorFlow 1.
         return [seed, new_node(rounded, name, [tensor, f"{seed.name}:0"])]
-
-
-def _error_of(node: Any, ops: Mapping[str, str]) -> str:
-    """Return the kind of the node's rounding error, which is empty if it only moves or picks."""
-    sources = (ops.get(graphs.producer(tensor), "") for tensor in node.input)
-    if node.op in _ADDS and any(part in op for op in sources for part in _PRODUCTS):
-        return "sum"  # Once they are fused, the bias may be the product's first term.
-    if node.op in _ROUNDS:
-        return "relative"
-    if node.op in _ROUNDS_NEAR_ONE:
-        return "absolute"
-    if node.op == "Cast":
-        return "relative" if not tf.as_dtype(node.attr["SrcT"].type).is_bool else ""
-    is_sum = op_def(node.op) and any(part in node.op for part in (*_SUMS, *_OTHER_SUMS))
-    return "sum" if is_sum else ""
-
-
-@functools.cache
-def _rounding(kind: str, dtype: int, keeps_exact: bool) -> Any:
-    """Return a FunctionDef that adds errors, if `keeps_exact` only where `dtype` must round."""
-    narrow = tf.as_dtype(dtype)
-    size = numbers.epsilon(narrow.name)
-    size *= _ULPS_IN_FLOAT32 if narrow == tf.float32 else 1
-
-    def add_error(x: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
-        finite = tf.where(tf.math.is_finite(x), tf.abs(x), tf.zeros_like(x))
-        scale = finite + {"absolute": 0.125, "sum": tf.reduce_mean(finite)}.get(kind, 0.0)
-        drawn = tf.raw_ops.RandomUniform(shape=tf.shape(x), dtype=tf.float64, seed=1, seed2=1)
-        error = (2 * tf.math.floormod(drawn + offset, 1.0) - 1) * size * scale
-        if kind == "absolute":  # Softplus may reach 0, and never goes below.
-            error = tf.where(x * (x + error) < 0, -x, error)
-        # A sum is exact only if its digits also fit beside its larger terms.
-        held = tf.abs(x) + tf.round(tf.reduce_mean(finite)) if kind == "sum" else x
-        # Terms of a few digits add up exactly in any order.
-        fits = tf.bfloat16 if kind == "term" else narrow
-        is_exact = tf.cast(tf.cast(held, fits), tf.float64) == held
-        return tf.where(is_exact, x, x + error) if keeps_exact else x + error
-
-    specs = [tf.TensorSpec(None, tf.float64), tf.TensorSpec((), tf.float64)]
-    return tf.function(add_error, autograph=False).get_concrete_function(*specs).function_def
 
 
 def _cast(name: str, tensor: str, source: int, target: int) -> Any:
