@@ -9,6 +9,8 @@ from opdock_conformance.sampling.budget import Standing
 from opdock_conformance.sampling.cases import Case
 from opdock_conformance.subject.subject import Subject
 
+Cases = Callable[[Subject], Iterable[Request | Case]]
+
 # How far down a kernel's dtypes a check goes in the quick profile.
 FIRST_DTYPE = Standing.FIRST_DTYPE
 EVERY_DTYPE = Standing.OTHER_DTYPE
@@ -19,7 +21,7 @@ EVERY_TYPE = Standing.OTHER_TYPES
 class CheckSpec:
     id: str
     run: Callable[[Subject, Case], None]
-    cases: Callable[[Subject], Iterable[Request | Case]]
+    cases: Cases
     _: KW_ONLY
     when: Callable[[Subject], object] = lambda subject: True
     """Whether the op and the kernel have what it tests."""

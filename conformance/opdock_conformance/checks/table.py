@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from opdock.extend.testing import Request, numbers
@@ -24,7 +24,7 @@ from opdock_conformance.checks import (
     sweep,
     values,
 )
-from opdock_conformance.checks.spec import EVERY_DTYPE, EVERY_TYPE, FIRST_DTYPE, CheckSpec
+from opdock_conformance.checks.spec import EVERY_DTYPE, EVERY_TYPE, FIRST_DTYPE, Cases, CheckSpec
 from opdock_conformance.execution.raw import is_registered_kernel
 from opdock_conformance.sampling import mistakes
 from opdock_conformance.sampling.budget import Standing
@@ -197,104 +197,107 @@ def _unless_a_wrapper(subject: Subject) -> Standing | None:
 # The cases.
 
 
-def _requests(
-    purpose: str, start: int = 0, stop: int | None = None
-) -> Callable[[Subject], Iterable[Request]]:
-    """Those from the method of `Requests` that has this name. The quick profile takes a slice."""
+def _part_of(cases: Cases, start: int = 0, stop: int | None = None) -> Cases:
+    """A slice of them in the quick profile, and all in the full one."""
+    return lambda s: cases(s) if s.is_full else itertools.islice(cases(s), start, stop)
 
-    def requests(subject: Subject) -> Iterable[Request]:
-        found: Iterable[Request] = getattr(subject.requests, purpose)()
-        return found if subject.is_full else itertools.islice(found, start, stop)
 
-    return requests
+def _few(subject: Subject) -> list[Request]:
+    return subject.requests.few()
+
+
+def _to_trace(subject: Subject) -> list[Request]:
+    return subject.requests.traced()
 
 
 def _refusing(kind: inputs.Mistakes) -> Callable[..., None]:
     return functools.partial(inputs.refused_eagerly, kind=kind)
 
 
-_FEW, _TRACED = _requests("few"), _requests("traced")
 _traced = functools.partial(CheckSpec, traces=True)
 _if_allowed = functools.partial(CheckSpec, may_be_empty=True)
 
 # fmt: off
 _OF_RESULTS = [
-    CheckSpec("shapes", shapes.at_run_time, _requests("shapes"), reach=EVERY_DTYPE),
-    _traced("shapes.static", shapes.static, _TRACED, when=_is_declared),
-    CheckSpec("shapes.inferred", shapes.inferred, _TRACED, when=is_registered_kernel),
+    CheckSpec("shapes", shapes.at_run_time, lambda s: s.requests.shapes(), reach=EVERY_DTYPE),
+    _traced("shapes.static", shapes.static, _to_trace, when=_is_declared),
+    CheckSpec("shapes.inferred", shapes.inferred, _to_trace, when=is_registered_kernel),
     _if_allowed("shapes.empty", shapes.when_empty, sums.empty),
 
-    CheckSpec("values", values.right_results, _requests("values"), reach=EVERY_TYPE),
-    CheckSpec("values.repeat", calls.repeated, _FEW),
-    _if_allowed("values.edges", values.right_results, _requests("edges"),
+    CheckSpec("values", values.right_results, lambda s: s.requests.values(), reach=EVERY_TYPE),
+    CheckSpec("values.repeat", calls.repeated, _few),
+    _if_allowed("values.edges", values.right_results, lambda s: s.requests.edges(),
                 reach=_every_float_and_output_type),
-    _if_allowed("values.rows", values.far_from_ordinary, _requests("rows"),
+    _if_allowed("values.rows", values.far_from_ordinary, lambda s: s.requests.rows(),
                 when=_has_rows, reach=EVERY_DTYPE),
     _if_allowed("values.sweep", sweep.right_at_each_value, sweep.cases,
                 when=sweep.applies, reach=EVERY_TYPE),
-    _if_allowed("values.special", values.right_results, _requests("special"),
+    _if_allowed("values.special", values.right_results, lambda s: s.requests.special(),
                 when=_has_inexact_inputs, reach=_every_float_type),
-    _if_allowed("values.sizes", values.right_results, _requests("vector_sizes"), reach=EVERY_DTYPE),
+    _if_allowed("values.sizes", values.right_results, lambda s: s.requests.vector_sizes(),
+                reach=EVERY_DTYPE),
     _if_allowed("values.long", values.right_results, sums.long,
                 reach=_where_a_length_matters, on_runtimes=EVERY_DTYPE),
-    _if_allowed("values.threads", calls.without_races, _requests("threaded"),
+    _if_allowed("values.threads", calls.without_races, lambda s: s.requests.threaded(),
                 on_runtimes=None, seeks_races=True),
-    CheckSpec("values.random", randomness.follows_its_seed, _requests("vector_sizes"),
+    CheckSpec("values.random", randomness.follows_its_seed, lambda s: s.requests.vector_sizes(),
               when=_is_random, reach=EVERY_TYPE),
 
-    CheckSpec(_EACH_OUTPUT, gradients.of_all_outputs, _requests("gradients"),
+    CheckSpec(_EACH_OUTPUT, gradients.of_all_outputs, lambda s: s.requests.gradients(),
               reach=_every_float_type, on_runtimes=FIRST_DTYPE),
-    _if_allowed("gradients.sizes", gradients.of_all_outputs, _requests("large_gradients"),
+    _if_allowed("gradients.sizes", gradients.of_all_outputs, lambda s: s.requests.large_gradients(),
                 when=_has_gradients, on_runtimes=None),
-    _if_allowed("gradients.empty", gradients.of_all_outputs, _requests("empty"),
+    _if_allowed("gradients.empty", gradients.of_all_outputs, lambda s: s.requests.empty(),
                 when=_has_gradients, on_runtimes=None),
-    _if_allowed("gradients.rows", gradients.finite_far_from_ordinary, _requests("far_gradients"),
-                when=_has_far_gradients, reach=_unless_a_wrapper, on_runtimes=None),
+    _if_allowed("gradients.rows", gradients.finite_far_from_ordinary,
+                lambda s: s.requests.far_gradients(), when=_has_far_gradients,
+                reach=_unless_a_wrapper, on_runtimes=None),
 ]
 
 _OF_BEHAVIOUR = [
-    _if_allowed("values.shared", calls.with_shared_tensors, _requests("alike_inputs"),
+    _if_allowed("values.shared", calls.with_shared_tensors, lambda s: s.requests.alike_inputs(),
                 when=_has_like_inputs),
-    CheckSpec("gradients.repeat", calls.second_backward_pass, _FEW, when=_has_gradients),
-    _if_allowed("gradients.threads", calls.gradients_without_races, _requests("threaded", stop=2),
-                when=_has_gradients, reach=_unless_a_wrapper, seeks_races=True),
-    _if_allowed("gradients.second_order", derivatives.of_second_order, _requests("derivatives"),
-                when=_has_derivatives, reach=_unless_a_wrapper),
-    _if_allowed("gradients.forward_mode", derivatives.in_forward_mode, _requests("derivatives"),
-                when=_has_derivatives, reach=_unless_a_wrapper),
+    CheckSpec("gradients.repeat", calls.second_backward_pass, _few, when=_has_gradients),
+    _if_allowed("gradients.threads", calls.gradients_without_races,
+                _part_of(lambda s: s.requests.threaded(), stop=2), when=_has_gradients,
+                reach=_unless_a_wrapper, seeks_races=True),
+    _if_allowed("gradients.second_order", derivatives.of_second_order,
+                lambda s: s.requests.derivatives(), when=_has_derivatives, reach=_unless_a_wrapper),
+    _if_allowed("gradients.forward_mode", derivatives.in_forward_mode,
+                lambda s: s.requests.derivatives(), when=_has_derivatives, reach=_unless_a_wrapper),
 
-    CheckSpec("placement.eager", placement.of_results, _FEW),
-    _traced("placement.graph", placement.of_nodes, _TRACED),
+    CheckSpec("placement.eager", placement.of_results, _few),
+    _traced("placement.graph", placement.of_nodes, _to_trace),
 
-    CheckSpec("state.inputs", state.keeps_inputs, _FEW, when=_has_inputs),
-    CheckSpec("state.overlap", state.overlapping_calls, _requests("few", stop=1),
+    CheckSpec("state.inputs", state.keeps_inputs, _few, when=_has_inputs),
+    CheckSpec("state.overlap", state.overlapping_calls, _part_of(_few, stop=1),
               when=_has_inputs_and_outputs),
-    CheckSpec("state.steps", state.successive_steps, _requests("steps"),
+    CheckSpec("state.steps", state.successive_steps, lambda s: s.requests.steps(),
               when=_changes_variables, reach=EVERY_DTYPE),
-    CheckSpec("state.snapshot", state.keeps_snapshots, _FEW, when=_changes_variables),
-    _traced("state.refusal", state.refusal_changes_nothing, _TRACED, when=_validates_updates),
-    _traced("state.order", state.keeps_order, _TRACED, when=_changes_variables),
+    CheckSpec("state.snapshot", state.keeps_snapshots, _few, when=_changes_variables),
+    _traced("state.refusal", state.refusal_changes_nothing, _to_trace, when=_validates_updates),
+    _traced("state.order", state.keeps_order, _to_trace, when=_changes_variables),
 
-    CheckSpec("inputs.shapes", _refusing(mistakes.of_shapes), _FEW, when=_validates_inputs),
-    CheckSpec("inputs.dtypes", _refusing(mistakes.of_dtypes), _FEW, when=_validates_inputs),
-    CheckSpec("inputs.values", _refusing(mistakes.of_values), _FEW, when=_validates_values),
-    _traced("inputs.traced", inputs.refused_in_a_graph, _TRACED, when=_validates_tensors),
+    CheckSpec("inputs.shapes", _refusing(mistakes.of_shapes), _few, when=_validates_inputs),
+    CheckSpec("inputs.dtypes", _refusing(mistakes.of_dtypes), _few, when=_validates_inputs),
+    CheckSpec("inputs.values", _refusing(mistakes.of_values), _few, when=_validates_values),
+    _traced("inputs.traced", inputs.refused_in_a_graph, _to_trace, when=_validates_tensors),
 
     # A quick run traces one case in each mode, so they start at different ones.
-    _traced("modes.function", modes.in_a_function, _TRACED),
-    _traced("modes.constants", modes.with_constants, _TRACED,
+    _traced("modes.function", modes.in_a_function, _to_trace),
+    _traced("modes.constants", modes.with_constants, _to_trace,
             when=_takes_tensors, reach=_unless_a_wrapper),
-    _traced("modes.vectorized", modes.vectorized, _TRACED,
+    _traced("modes.vectorized", modes.vectorized, _to_trace,
             when=_is_a_function, reach=_unless_a_wrapper),
-    _traced("modes.session", modes.in_a_session, _requests("traced", start=1),
+    _traced("modes.session", modes.in_a_session, _part_of(_to_trace, start=1),
             reach=_unless_a_plain_node),
-    _traced("modes.xla", modes.under_xla, _TRACED, when=_claims_xla),
-    _traced("modes.saved_model", modes.in_a_saved_model, _requests("traced", start=2),
+    _traced("modes.xla", modes.under_xla, _to_trace, when=_claims_xla),
+    _traced("modes.saved_model", modes.in_a_saved_model, _part_of(_to_trace, start=2),
             reach=_unless_a_plain_node),
-    CheckSpec("modes.large", modes.with_known_sizes, _requests("known_large_sizes"),
+    CheckSpec("modes.large", modes.with_known_sizes, lambda s: s.requests.known_large_sizes(),
               when=_has_room_for_large_sizes, reach=None),
 ]
 
-_RAW_INPUTS = _if_allowed("inputs.raw", raw_inputs.refused_by_the_kernel, _FEW,
+_RAW_INPUTS = _if_allowed("inputs.raw", raw_inputs.refused_by_the_kernel, _few,
                           when=_takes_raw_inputs, split=raw_inputs.mistaken)
 # fmt: on
