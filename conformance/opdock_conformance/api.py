@@ -57,14 +57,11 @@ def _with_a_saved_model(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     from opdock.extend.models import checked_shapes, export  # Deferred: it loads TensorFlow.
 
     with tempfile.TemporaryDirectory(prefix="opdock-") as folder:
-        name = (
-            re.sub(r"\W", "_", str(getattr(model, "name", "")))[:80]
-            if hasattr(model, "layers")
-            else ""
-        )
+        is_keras = hasattr(model, "layers")
+        name = re.sub(r"\W", "_", str(getattr(model, "name", "")))[:80] if is_keras else ""
         path, inputs = Path(folder, name or "function"), options.get("inputs", ())
         export(model, path, checked_shapes([inputs] if isinstance(inputs, str) else inputs))
-        yield {**options, "model": path, "inputs": () if hasattr(model, "layers") else inputs}
+        yield {**options, "model": path, "inputs": () if is_keras else inputs}
 
 
 def check_kernel(

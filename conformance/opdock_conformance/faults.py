@@ -204,8 +204,7 @@ def _scope(result: Result) -> str:
 
 
 def _subject(result: Result) -> str:
-    where = result.kernel if result.backend == "cpu" else f"{result.kernel}/{result.backend}"
-    return f"{' + '.join(result.ops) or result.op} on {where}"
+    return f"{' + '.join(result.ops) or result.op} on {result.implementation}"
 
 
 def _description(result: Result) -> str:

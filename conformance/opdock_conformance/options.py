@@ -147,12 +147,13 @@ class Options(BaseModel):
     def model_post_init(self, context: Any, /) -> None:
         if self.update_expected and not self.expected_failures:
             raise UsageError("--update-expected needs --expected-failures FILE")
-        of_models = {"input": self.inputs or None, "data": self.data}
-        for name, value in {
-            **of_models,
+        of_models = {
+            "input": self.inputs or None,
+            "data": self.data,
             "signature": self.signature,
             "converted": self.converted,
-        }.items():
+        }
+        for name, value in of_models.items():
             if value is not None and not self.model:
                 raise UsageError(f"--{name} needs --model MODEL")
         if self.converted and (self.op or self.dtype):

@@ -1,6 +1,7 @@
 """The report: what a run found, in the form that is saved as JSON."""
 
 import collections
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -24,11 +25,6 @@ CHAIN_CHECK = "values.chain"
 WHOLE_CHAIN = "chain"
 OF_VALIDATION = ("inputs.shapes", "inputs.dtypes", "inputs.values")
 """The checks of opdock's own validation, which say nothing of the kernel behind it."""
-Caveat = Literal["less_accurate", "compared_with_cpu"]
-CAVEATS: dict[Caveat, str] = {
-    "less_accurate": "right for the tensor's scale, but less accurate than the op should be",
-    "compared_with_cpu": "compared with TensorFlow's CPU kernel, as no reference covers the node",
-}
 Severity = Literal["crash", "wrong", "error", "inexact"]
 SEVERITIES: dict[Severity, str] = {
     "crash": "the process died or hung",
@@ -55,6 +51,7 @@ def _encodable(text: str) -> str:
 
 _Text = Annotated[str, AfterValidator(_encodable)]
 _T = TypeVar("_T")
+_Key = TypeVar("_Key", bound=Hashable)
 # Another tool's file would otherwise give an error for each field of each element.
 _List = Annotated[list[_T], FailFast()]
 
@@ -99,6 +96,11 @@ class Identity(_Record):
     @property
     def family(self) -> str:
         return self.check.partition(".")[0]
+
+    @property
+    def implementation(self) -> str:
+        """As a fault's name has it: the kernel, and its backend unless that is the CPU."""
+        return self.kernel if self.backend == "cpu" else f"{self.kernel}/{self.backend}"
 
 
 class Task(Identity):
@@ -184,7 +186,8 @@ class Result(Identity):
     detail: Detail | None = None
     refused: dict[_Text, int] = {}
     """By their reason, how many cases the kernel may refuse and did."""
-    caveat: Caveat | None = None
+    caveat: Literal["less_accurate", "compared_with_cpu"] | None = None
+    """Only a model's report of release 0.2 has one."""
     declared_tolerance: tuple[float, float] | None = None
     """The (rtol, atol) that the kernel or a vendor's file declares, if the check used it."""
     ulps: float | None = None
@@ -228,6 +231,10 @@ class Result(Identity):
         """A result for each fault that the check found, expected or not."""
         is_failure = self.status in ("failed", "crashed", "xfailed")
         return [self, *self.other_faults] if is_failure else []
+
+    @property
+    def is_on_absent_backend(self) -> bool:
+        return self.status == "skipped" and self.device is None and not self.unsupported
 
     @property
     def tested_the_kernel(self) -> bool:
@@ -366,3 +373,10 @@ class Report(_Record):
         counts = collections.Counter(result.status for result in self.results)
         order = ("passed", *BAD, "xfailed", "skipped")
         return ", ".join(f"{counts[s]} {s}" for s in order if counts[s] or s in order[:2])
+
+
+def grouped(results: Iterable[Result], key: Callable[[Result], _Key]) -> dict[_Key, list[Result]]:
+    groups = collections.defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return groups

@@ -18,8 +18,16 @@ from opdock_conformance.options import Options
 from opdock_conformance.parts import merging, resuming, shards
 from opdock_conformance.parts.settings import settings_of
 from opdock_conformance.reports.files import ReportFiles
-from opdock_conformance.reports.notes import grouped
-from opdock_conformance.results import BAD, Report, Result, Selection, Shard, Task, Unexercised
+from opdock_conformance.results import (
+    BAD,
+    Report,
+    Result,
+    Selection,
+    Shard,
+    Task,
+    Unexercised,
+    grouped,
+)
 from opdock_conformance.scripts.writing import ScriptFolder, with_detail
 from opdock_conformance.workers.pickling import pickle_plugins
 from opdock_conformance.workers.pool import Pool
@@ -171,8 +179,11 @@ class Run:
             others = tuple(replace(other, earlier=earlier) for other in evidence.others)
             evidence = replace(evidence, earlier=earlier, others=others)
         result = with_detail(evidence, self._setup, self._scripts.has_own_plugins)
-        for each in (evidence, *evidence.others) if result.detail or evidence.others else ():
-            path = self._scripts.write(each, self._setup) if each.result.status in BAD else None
+        has_a_case = result.detail or evidence.others
+        for each in (evidence, *evidence.others):
+            if not has_a_case or each.result.status not in BAD:
+                continue
+            path = self._scripts.write(each, self._setup)
             if path and each.script:
                 result = result.changed(message=f"{result.message}\nScript: {path}")
         if evidence.exercised:

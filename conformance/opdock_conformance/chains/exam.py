@@ -11,9 +11,9 @@ from opdock import ChainNode, UnsupportedError
 from opdock.extend.models import producer
 from opdock.extend.testing import Request
 from opdock_conformance.checks.exam import Exam
-from opdock_conformance.model.causes import Cause, computing, ops_of
-from opdock_conformance.model.converters import attrs_of
+from opdock_conformance.model.causes import Cause
 from opdock_conformance.model.exam import Explained, ModelExam, headline
+from opdock_conformance.model.nodes import attrs_of, computing, ops_of
 from opdock_conformance.model.reduction import Piece, Reduction
 from opdock_conformance.model.trial import NOT_CONVERTED, Finding, Model, Target
 from opdock_conformance.oracle.failures import Failure
@@ -102,9 +102,8 @@ def _is_lacking(piece: Piece) -> bool:
 
 def _name_of_fault(task: Task, exam: Explained) -> str:
     """All pieces of the same ops that fail in one manner are one fault."""
-    where = task.kernel if task.backend == "cpu" else f"{task.kernel}/{task.backend}"
     manner = _MANNERS.get(exam.failure.symptom.kind, "wrong result")
-    return f"{' + '.join(sorted(exam.ops))} on {where}: {manner}"
+    return f"{' + '.join(sorted(exam.ops))} on {task.implementation}: {manner}"
 
 
 def _nodes(piece: Piece, reduction: Reduction) -> list[ChainNode]:

@@ -13,7 +13,7 @@ from opdock_conformance.chains import values
 from opdock_conformance.chains.drawing import Drawn
 from opdock_conformance.chains.sketch import Sketch
 from opdock_conformance.checks.spec import CheckSpec
-from opdock_conformance.model.converters import arguments_of, attrs_of, inputs_of
+from opdock_conformance.model.nodes import arguments_of, attrs_of, inputs_of
 from opdock_conformance.model.trial import Model, Target, trial
 from opdock_conformance.oracle.failures import Failure, KitError, raise_first
 from opdock_conformance.sampling.cases import Case

@@ -8,7 +8,6 @@ from pathlib import Path
 import tensorflow as tf
 
 from opdock import ChainStep
-from opdock.extend.tensorflow import parse_device
 from opdock_conformance import progress
 from opdock_conformance.chains.drawing import draw_chain
 from opdock_conformance.chains.exam import ChainExam
@@ -17,8 +16,8 @@ from opdock_conformance.checks.exam import Skip
 from opdock_conformance.errors import UsageError
 from opdock_conformance.expected.known import Known
 from opdock_conformance.messages import Plan
-from opdock_conformance.model.causes import ops_of
-from opdock_conformance.model.converters import converter_of, kernel_named
+from opdock_conformance.model.converters import converter_of, kernel_named, kernel_obstacle
+from opdock_conformance.model.nodes import ops_of
 from opdock_conformance.model.planning import lacking_nodes, obstacle
 from opdock_conformance.model.sources import Source
 from opdock_conformance.model.trial import Model, Target
@@ -99,12 +98,7 @@ class ChainPlanner:
     def _obstacle(self, name: str, device: str) -> str:
         """Say why this kernel can run no chain."""
         kernel = kernel_named(self._registry, name)
-        if kernel and kernel.unavailable and (missing := kernel.unavailable()):
-            return missing
-        is_for_cpus = kernel is not None and tuple(kernel.backends) == ("cpu",)
-        if is_for_cpus and parse_device(device).device_type != "CPU":
-            return f"the kernel does not run on {device}"
-        return ""
+        return kernel_obstacle(kernel, device) if kernel else ""
 
     def _scratch(self, task: Task) -> str:
         """A crash's journal knows nodes by their names, which all chains share."""

@@ -43,8 +43,9 @@ def repeated(subject: Subject, case: Case) -> None:
     check_results(first, results(subject, case))
     with saying("after an earlier call, {}"):
         _alternate(first, subject.sampler.redrawn(case, 1))
-    for other in subject.sampler.renewed(case) if case.is_as_drawn else ():
-        _change_some_inputs(subject, case, other)
+    if case.is_as_drawn:
+        for other in subject.sampler.renewed(case):
+            _change_some_inputs(subject, case, other)
 
 
 def _alternate(first: Oracle, other: Case | None) -> None:
@@ -54,7 +55,8 @@ def _alternate(first: Oracle, other: Case | None) -> None:
     """
     oracles = [first, Oracle(first.subject, other) if other else first]
     later = [(turn, results(first.subject, oracles[turn].case)) for turn in REPEAT_TURNS]
-    for (turn, _), got in {(turn, _content(got)): got for turn, got in later}.items():
+    distinct = {(turn, _content(got)): got for turn, got in later}
+    for (turn, _), got in distinct.items():
         check_results(oracles[turn], got)
 
 
@@ -64,7 +66,8 @@ def _change_some_inputs(subject: Subject, case: Case, other: Case) -> None:
     eager(feed)
     for name, arg in subject.schema.input_args.items():
         old, new = (dict(arg.labelled(each.inputs[name])) for each in (case, other))
-        changed += [name] if _content(old) != _content(new) else []
+        if _content(old) != _content(new):
+            changed.append(name)
         if name in changed or arg.resource:
             feed = feed.replacing(arg, other.inputs[name])
     with saying(f"after a call that differed only in {' and '.join(changed)}, {{}}"):

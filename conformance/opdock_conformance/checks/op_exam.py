@@ -38,8 +38,10 @@ class OpExam(Exam):
         self.tally = subject.tally = Tally()
         self.max_shrink_attempts = 120
         if check.traces:
-            self.max_cases, self.max_shrink_attempts = 3 if subject.budget.is_ample else 1, 30
-            self.max_cases += bool(subject.schema.optional_inputs)  # With them, and without.
+            self.max_cases = 3 if subject.budget.is_ample else 1
+            self.max_shrink_attempts = 30
+            if subject.schema.optional_inputs:  # With them, and without.
+                self.max_cases += 1
         if subject.kernel.is_runtime:
             self.max_refusals = MAX_REFUSALS_OF_A_RUNTIME
             self.max_shrink_attempts = 24 if subject.budget.is_thorough else 4

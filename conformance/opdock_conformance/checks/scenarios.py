@@ -40,13 +40,12 @@ def specs(subject: Subject) -> Iterator[CheckSpec]:
     takes_single_calls = not (has_handles and subject.kernel.is_runtime)
     for scenario in scenarios:
         if takes_single_calls or (scenario.traced and scenario.check != "gradients"):
+            is_for_every_dtype = _takes_dtype(scenario) and not scenario.traced
             yield CheckSpec(
                 f"{scenario.check}.{scenario.name}",
                 _as_written,
                 _cases_of([scenario]),
-                reach=EVERY_DTYPE
-                if _takes_dtype(scenario) and not scenario.traced
-                else FIRST_DTYPE,
+                reach=EVERY_DTYPE if is_for_every_dtype else FIRST_DTYPE,
                 traces=scenario.traced and not subject.kernel.is_runtime,
             )
     if scenarios and takes_single_calls and not subject.spec.reference:

@@ -4,6 +4,8 @@ On the CPU, malloc does that. A device's pool hands freed blocks out again as th
 hold zeros, or the right result of an earlier call.
 """
 
+import math
+
 import numpy as np
 import tensorflow as tf
 
@@ -28,7 +30,7 @@ def soil(oracle: Oracle) -> None:
         arg = subject.schema.output_args.get(arg_name(label))
         dtype = arg and oracle.attrs.get(arg.dtype, arg.dtype)
         if isinstance(dtype, str) and dtype != "string":
-            floats = -(-expected.size * numbers.numpy_dtype(dtype).itemsize // 4)
+            floats = math.ceil(expected.size * numbers.numpy_dtype(dtype).itemsize / 4)
             junk = np.full(4 * floats, _JUNK, np.uint8).view(np.float32)
             with tf.device(subject.device):
                 blocks += [tf.identity(tf.constant(junk)) for _ in range(_BLOCKS_OF_A_SIZE)]

@@ -14,7 +14,7 @@ from opdock_conformance.judging.search import Fault, Search
 from opdock_conformance.judging.shrink import smallest
 from opdock_conformance.messages import Assignment, Crash, Evidence, Progress
 from opdock_conformance.oracle.failures import KitError
-from opdock_conformance.results import CAVEATS, Result, Status, Task
+from opdock_conformance.results import Result, Status, Task
 
 MAX_FAULTS = 4
 """How many faults one result holds. Each costs a shrinking."""
@@ -145,8 +145,6 @@ def _of_fault(task: Task, search: Search, fault: Fault) -> Evidence:
 def _without_fault(task: Task, search: Search) -> Evidence:
     if search.judged:
         lines = [f"skipped {n} of its cases: {reason}" for reason, n in search.refused.items()]
-        if caveat := search.exam.tally.caveat:
-            lines.append(CAVEATS[caveat])
         return _evidence(task, search, "passed", "\n".join(lines))
     if search.refused:
         return _evidence(task, search, "skipped", next(iter(search.refused)), unsupported=True)
@@ -162,7 +160,6 @@ def _evidence(task: Task, search: Search, status: Status, message: str, **fields
         message,
         cases=search.judged,
         refused=dict(search.refused),
-        caveat=tally.caveat,
         declared_tolerance=tally.declared_tolerance,
         ulps=tally.ulps and float(f"{tally.ulps:.3g}"),
         slack_elements=tally.slack_elements,

@@ -23,6 +23,7 @@ MAX_CRASHES = 16
 """After this many expected ones, each of which costs a worker, the later cases do not run."""
 MAX_UNEXPECTED_CRASHES = 3
 """A single one is enough if it is a hang, which costs the whole time limit."""
+_ABORTS_IN_A_GRAPH = "TensorFlow cannot put it into a graph: its shape function aborts"
 
 
 @dataclass(frozen=True)
@@ -90,15 +91,14 @@ class Search:
         unexpected = []
         for crash in crashes:
             if crash.is_tensorflows:
-                self.refused[
-                    "TensorFlow cannot put it into a graph: its shape function aborts"
-                ] += 1
+                self.refused[_ABORTS_IN_A_GRAPH] += 1
                 self._is_over |= self.refused.total() >= self.exam.max_refusals
                 continue
             self.judged += 1
             fault = self._fault(crash.case, Failure(crash.message, "crash"))
             self._record([fault])
-            unexpected += [] if fault.entry else [crash]
+            if not fault.entry:
+                unexpected.append(crash)
         self._is_over |= None in self._crashed
         is_costly = len(unexpected) >= MAX_UNEXPECTED_CRASHES or len(crashes) >= MAX_CRASHES
         if is_costly or any(crash.passed_a_limit for crash in unexpected):

@@ -1,7 +1,7 @@
 """Says of a failing piece what it is, where its fault arises, and what cures it."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -10,59 +10,12 @@ import tensorflow as tf
 
 from opdock import Symptom
 from opdock.extend import Switch
-from opdock.extend.models import FrozenGraph, producer
+from opdock.extend.models import producer
 from opdock_conformance import environment
 from opdock_conformance.expected.matching import covers, holds_in, matches
-from opdock_conformance.model.converters import attrs_of, inputs_of
+from opdock_conformance.model.nodes import attrs_of, computing, dtype_of, inputs_of, listed, ops_of
 from opdock_conformance.model.reduction import Piece, Reduction
 from opdock_conformance.model.trial import NOT_CONVERTED, Model, Target, trial
-
-MAX_NAMED = 6
-_COMPUTE_NOTHING = (
-    "Const",
-    "Identity",
-    "IdentityN",
-    "NoOp",
-    "Placeholder",
-    "Enter",
-    "Exit",
-    "NextIteration",
-)
-
-
-def computing(graph: FrozenGraph, names: Iterable[str]) -> list[str]:
-    return [name for name in names if graph.nodes[name].op not in _COMPUTE_NOTHING]
-
-
-def ops_of(graph: FrozenGraph, names: Iterable[str]) -> list[str]:
-    """Return the ops of these nodes, and those in their loops, branches and calls."""
-    ops = (node.op for name in names for node in graph.within(graph.nodes[name]))
-    return [op for op in dict.fromkeys(ops) if op not in _COMPUTE_NOTHING]
-
-
-def dtype_of(graph: FrozenGraph, name: str) -> str:
-    """Return the dtype by which results and expected failures know a node."""
-    node = graph.nodes[name]
-    main = [
-        node.attr[key].type for key in ("T", "Tparams", "SrcT", "element_dtype") if key in node.attr
-    ]
-    main += [node.attr["dtype"].type] if "dtype" in node.attr else []
-    dtypes = [
-        *filter(None, main),
-        *graph.library.input_types(node),
-        *graph.library.output_types(node),
-    ]
-    return str(tf.as_dtype(dtypes[0]).name) if dtypes else "-"
-
-
-def listed(graph: FrozenGraph, names: list[str]) -> str:
-    """Return the nodes with their ops, and their layers where their names tell those."""
-    text = ", ".join(f"{name} ({graph.nodes[name].op})" for name in names[:MAX_NAMED])
-    text += f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED)
-    layers = list(dict.fromkeys(name.split("/")[1] for name in names if name.count("/") > 1))
-    if layers:
-        text += f", in the layer{'s' * (len(layers) > 1)} {', '.join(layers[:MAX_NAMED])}"
-    return text
 
 
 class Cause:

@@ -3,16 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from opdock import Array, Kernel, Registry
 from opdock.extend import Converter, Program, Run, Switch, did_you_mean
 from opdock.extend.models import as_array, as_function, specs_of
-from opdock.extend.testing import free_name
+from opdock.extend.tensorflow import parse_device
 from opdock_conformance.errors import UsageError
-from opdock_conformance.model.node_exam import kernel_for
+from opdock_conformance.model.nodes import arguments_of
 
 _OPTIMIZERS = (
     *("arithmetic_optimization", "remapping", "constant_folding", "layout_optimizer"),
@@ -36,6 +35,26 @@ def kernel_named(registry: Registry, name: str) -> Kernel | None:
             f"(kernels: {', '.join(sorted({'native', *kernels}))})"
         )
     return kernels[name]
+
+
+def kernel_for(registry: Registry, op: str, name: str) -> Kernel | None:
+    """Return the op's kernel of this name. A runtime makes one for an op that has none."""
+    if name == "native":
+        return Kernel.native(op)
+    if registered := [kernel for kernel in registry.kernels(op) if kernel.name == name]:
+        return registered[0]
+    makers = (kernel.for_op for kernel in registry.kernels() if kernel.name == name)
+    make = next(filter(None, makers), None)
+    return make(op) if make else None
+
+
+def kernel_obstacle(kernel: Kernel, device: str) -> str:
+    """Say why this kernel can run no graph at all on the device."""
+    if kernel.unavailable and (missing := kernel.unavailable()):
+        return missing
+    if parse_device(device).device_type != "CPU" and tuple(kernel.backends) == ("cpu",):
+        return f"the kernel does not run on {device}"
+    return ""
 
 
 def converter_of(registry: Registry, name: str) -> Converter:
@@ -118,37 +137,3 @@ def serves(kernel: Kernel, node: tf.Operation) -> bool:
     if any(tensor.dtype in (tf.resource, tf.variant) for tensor in (*node.inputs, *node.outputs)):
         return False
     return not kernel.dtypes or "T" not in node.node_def.attr or node.get_attr("T") in kernel.dtypes
-
-
-def attrs_of(node: tf.Operation) -> dict[str, Any]:
-    """Return a node's attributes as kernels and expected failures know them."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(map(plain, value))
-        if isinstance(value, bytes) and value.isascii():
-            return value.decode()
-        return value.name if isinstance(value, tf.DType) else value
-
-    return {attr.name: plain(node.get_attr(attr.name)) for attr in node.op_def.attr}
-
-
-def inputs_of(registry: Registry, node: tf.Operation, values: Sequence[Any]) -> dict[str, Any]:
-    """Return the values of a node's inputs by the names that `tf.raw_ops` has for them."""
-    rest, grouped = iter(values), {}
-    names = registry.op(node.type).schema.input_args
-    for name, arg in zip(names, node.op_def.input_arg, strict=True):
-        if arg.number_attr:
-            grouped[name] = [next(rest) for _ in range(node.get_attr(arg.number_attr))]
-        elif arg.type_list_attr:
-            grouped[name] = [next(rest) for _ in node.get_attr(arg.type_list_attr)]
-        else:
-            grouped[name] = next(rest)
-    return grouped
-
-
-def arguments_of(registry: Registry, node: tf.Operation, values: Sequence[Any]) -> dict[str, Any]:
-    """Return the keywords with which `tf.raw_ops` makes this node."""
-    inferred = registry.op(node.type).schema.inferred
-    attrs = {free_name(k): value for k, value in attrs_of(node).items() if k not in inferred}
-    return {**inputs_of(registry, node, values), **attrs}

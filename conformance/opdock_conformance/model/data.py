@@ -108,7 +108,7 @@ def _converted(value: Any, port: Port, label: str) -> Array:
         return np.array(texts, object).reshape(array.shape)
     dtype = numbers.numpy_dtype(port.dtype)
     is_inexact = numbers.is_inexact(port.dtype)
-    kinds = "iubf" + "c" * numbers.is_complex(port.dtype) if is_inexact else "iub"
+    kinds = "iubfc" if numbers.is_complex(port.dtype) else "iubf" if is_inexact else "iub"
     if array.dtype.kind not in kinds and array.dtype != dtype:
         raise mistake
     with np.errstate(all="ignore"):

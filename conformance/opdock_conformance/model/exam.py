@@ -12,7 +12,8 @@ from opdock.extend.testing import Request
 from opdock_conformance import faults
 from opdock_conformance.checks.exam import Exam, Skip
 from opdock_conformance.messages import Evidence, Script
-from opdock_conformance.model.causes import Cause, listed, ops_of
+from opdock_conformance.model.causes import Cause
+from opdock_conformance.model.nodes import listed, ops_of
 from opdock_conformance.model.reduction import CrashJournal, Piece, Reduction
 from opdock_conformance.model.script import run_script, script_of
 from opdock_conformance.model.trial import Finding, Model, Target, trial

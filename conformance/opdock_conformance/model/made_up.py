@@ -62,7 +62,7 @@ def add_made_up_calls(truth: Truth, ports: Sequence[Port], seed: int, is_quantiz
     errors = []
     has_open = any(None in (port.shape or ())[1:] for port in ports)
     has_integers = any(numbers.is_integer(port.dtype) for port in ports)
-    narrower = [(0, 10), (1, 4), (0, 2), (1, 2), (0, 1)] * has_integers
+    narrower = [(0, 10), (1, 4), (0, 2), (1, 2), (0, 1)] if has_integers else []
     sizes = _OPEN_SIZES if has_open else _OPEN_SIZES[:1]
     guesses = [_Guess(*pair) for pair in itertools.product(sizes, [None, *narrower])]
     # A result that is not finite says that the inputs lie outside the model's domain.

@@ -11,10 +11,15 @@ from opdock.extend.tensorflow import KernelTable, parse_device
 from opdock_conformance.errors import UsageError
 from opdock_conformance.expected.known import Known
 from opdock_conformance.messages import Plan
-from opdock_conformance.model.causes import computing, dtype_of, ops_of
-from opdock_conformance.model.converters import converter_of, kernel_named, serves
+from opdock_conformance.model.converters import (
+    converter_of,
+    kernel_for,
+    kernel_named,
+    kernel_obstacle,
+    serves,
+)
 from opdock_conformance.model.exam import ModelExam
-from opdock_conformance.model.node_exam import kernel_for
+from opdock_conformance.model.nodes import computing, dtype_of, ops_of
 from opdock_conformance.model.shipped.exam import FileExam
 from opdock_conformance.model.sources import Source
 from opdock_conformance.model.trial import Target
@@ -121,10 +126,8 @@ def obstacle(
     if kernel is None:
         is_absent = nodes and set(nodes) <= set(lacking_nodes(graph, device))
         return f"{device} has a kernel for none of its nodes" if is_absent else ""
-    if kernel.unavailable and (missing := kernel.unavailable()):
-        return missing
-    if parse_device(device).device_type != "CPU" and tuple(kernel.backends) == ("cpu",):
-        return f"the kernel does not run on {device}"
+    if reason := kernel_obstacle(kernel, device):
+        return reason
     if kernel.converter:
         return ""
     for node in map(graph.imported.get_operation_by_name, nodes):

@@ -1,6 +1,5 @@
 """Cuts a failing model down to the smallest pieces that fail in the same way."""
 
-import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ Units = Sequence[tuple[str, ...]]
 
 
 class Form(NamedTuple):
-    """How a piece stands in for the model. A fault may need either."""
+    """What a piece keeps of the model besides its nodes. A fault may need either."""
 
     keeps_open_sizes: bool = False
     feeds_weights: bool = False
@@ -111,19 +110,21 @@ class Reduction:
         """Find the plainest inputs and form with which the whole graph fails."""
         graph, whole = self._model.graph, self._finding.failure
         is_open = any(port.shape is None or None in port.shape for port in graph.inputs)
-        forms = [Form(), *[Form(keeps_open_sizes=True)] * is_open]
+        forms = [Form(), Form(keeps_open_sizes=True)] if is_open else [Form()]
         if self._model.saved_model and self._target.converter.keeps_variables:
             forms.append(Form(is_open, feeds_weights=True))
         other = None
         for feed in self._feeds():
-            with contextlib.suppress(tf.errors.OpError), progress.of_the_reference():
-                self.cutter = Cutter(graph, feed)
-            if not hasattr(self, "cutter"):
+            try:
+                with progress.of_the_reference():
+                    self.cutter = Cutter(graph, feed)
+            except tf.errors.OpError:
                 continue
             self._tried.clear()
             self._rows = len(feed[0]) if feed and feed[0].ndim else 0
             units = self.cutter.units()
-            for self.form in forms:
+            for form in forms:
+                self.form = form
                 failing = self._failing(units)
                 if failing and are_alike(whole, failing.finding.failure, self._ops):
                     return failing

@@ -19,7 +19,8 @@ from opdock.extend.testing import numbers
 from opdock_conformance import environment
 from opdock_conformance.execution.errors import as_failure
 from opdock_conformance.messages import Script
-from opdock_conformance.model.converters import arguments_of, converter_of
+from opdock_conformance.model.converters import converter_of
+from opdock_conformance.model.nodes import arguments_of
 from opdock_conformance.model.reduction import Piece
 from opdock_conformance.model.trial import Finding, Target
 
@@ -46,7 +47,8 @@ def script_of(piece: Piece, target: Target) -> Script:
     settings = {**switches, **environment.switches()}.items()
     head += ["", *(f"os.environ.setdefault({name!r}, {value!r})" for name, value in settings)]
     head += ["", "import numpy as np", "import tensorflow as tf", "from numpy import inf, nan", ""]
-    head += [f"DEVICE = {target.device!r}"] * ("DEVICE" in run)
+    if "DEVICE" in run:
+        head.append(f"DEVICE = {target.device!r}")
     if writer.stored:
         head.append('STORED = np.load(os.path.splitext(__file__)[0] + ".npz")')
     text = "\n\n\n".join(["\n".join(head).strip(), *parts, "check()\n"])
@@ -133,7 +135,8 @@ class _Writer:
                 continue
             operation = graph.imported.get_operation_by_name(name)
             stem = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node.op).lower()
-            own = [f"{stem}_{number}{f'_{i}' * (i > 0)}" for i in range(len(operation.outputs))]
+            base = f"{stem}_{number}"
+            own = [f"{base}_{i}" if i else base for i in range(len(operation.outputs))]
             names |= {
                 tensor.name: each for tensor, each in zip(operation.outputs, own, strict=True)
             }

@@ -25,8 +25,8 @@ from opdock_conformance import progress
 from opdock_conformance.errors import UsageError
 from opdock_conformance.messages import Setup
 from opdock_conformance.model import data
-from opdock_conformance.model.causes import computing, dtype_of, ops_of
 from opdock_conformance.model.made_up import add_made_up_calls
+from opdock_conformance.model.nodes import computing, dtype_of, ops_of
 from opdock_conformance.model.trial import Model
 from opdock_conformance.model.truth import Call, Truth, cause_of
 from opdock_conformance.results import WHOLE_MODEL
@@ -71,7 +71,8 @@ class Source:
         if len(truth.feeds) == 1:
             truth.add(truth.calls[0])
         loaded.graph.page_out()  # A converter needs several times the model's size.
-        notes = [*loaded.notes, *[MADE_UP] * (options.data is None), *_blind_spots(truth)]
+        made_up = [MADE_UP] if options.data is None else []
+        notes = [*loaded.notes, *made_up, *_blind_spots(truth)]
         return Model(truth, loaded.saved_model, loaded.signature, notes)
 
     def selected(self, op: str | None) -> list[str]:

@@ -30,20 +30,12 @@ _SMALLEST = 1e-30
 _ENOUGH_ROWS, _SMALL_CHANNEL = 8, 0.01
 _MAX_NARROW_OPS = 8
 _JUMPS = (
-    *("Arg", "Bucketize", "Ceil", "CombinedNon", "CTC", "Equal", "FakeQuant", "Floor", "Greater"),
-    *(
-        "Histogram",
-        "InTopK",
-        "Less",
-        "LowerBound",
-        "MaxPoolWithArgmax",
-        "Mod",
-        "NonMax",
-        "NotEqual",
-    ),
-    *("Quantize", "Rint", "Round", "Sign", "TopK", "Truncate", "Unique", "UpperBound", "Where"),
-    *("Angle", "Atan2", "Range"),
+    *("Angle", "Arg", "Atan2", "Bucketize", "Ceil", "CombinedNon", "CTC", "Equal", "FakeQuant"),
+    *("Floor", "Greater", "Histogram", "InTopK", "Less", "LowerBound", "MaxPoolWithArgmax", "Mod"),
+    *("NonMax", "NotEqual", "Quantize", "Range", "Rint", "Round", "Sign", "TopK", "Truncate"),
+    *("Unique", "UpperBound", "Where"),
 )
+"""The starts of the names of ops whose result may jump when a float changes a little."""
 
 
 def with_state(run: Run, state: Sequence[Array]) -> Run:
@@ -97,7 +89,9 @@ class Truth:
         """Their values cannot be compared. Dropout that is turned off makes none random."""
         drawn = self._behind("Random", "Multinomial", "TruncatedNormal")
         varying = self._behind("StatelessRandom", "StatelessMulti", "StatelessTruncated")
-        for feed, first in zip(self.feeds, self.results, strict=True) if drawn else ():
+        if not drawn:
+            return varying
+        for feed, first in zip(self.feeds, self.results, strict=True):
             for _ in range(_DRAWS):
                 again = self._session(feed)
                 varying |= {i for i in drawn if again[i].tobytes() != first[i].tobytes()}
@@ -106,7 +100,9 @@ class Truth:
     def _behind(self, *words: str) -> set[int]:
         """Return the outputs that depend on an op with one of these in its name."""
         found = {k for k, ops in self._ops.items() if any(w in op for w in words for op in ops)}
-        for name, node in self.graph.nodes.items() if found else ():
+        if not found:
+            return set()
+        for name, node in self.graph.nodes.items():
             if found.intersection(map(producer, node.input)) and node.op != "Shape":
                 found.add(name)
         return {i for i, p in enumerate(self.graph.own_outputs) if producer(p.tensor) in found}

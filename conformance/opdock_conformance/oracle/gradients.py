@@ -169,7 +169,7 @@ class TrueGradient:
     def _slope_terms(
         self, direction: Array, at: Mapping[str, Array] | None = None, step: float = STEP
     ) -> Array:
-        """What each output element adds to `_slope`."""
+        """What each output element adds to `slope`."""
         above, below = (self.moved(sign * step * direction, at or {}) for sign in (1, -1))
         return self._loss_changes(above, below) / (2 * step)
 

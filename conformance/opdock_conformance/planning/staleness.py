@@ -47,8 +47,10 @@ class PossibleTasks:
     def _near(self, entry: ExpectedFailure) -> Iterator[Task]:
         """The tasks of the ops and kernels that it names."""
         for op in self.ops:
+            if not matches(op, entry.op):
+                continue
             with contextlib.suppress(UnknownOpError):
-                for kernel in self._registry.kernels(op) if matches(op, entry.op) else ():
+                for kernel in self._registry.kernels(op):
                     if fnmatchcase(kernel.name, entry.kernel):
                         yield from self._of_kernel(kernel)
 

@@ -48,9 +48,8 @@ class TaskLister:
     def _sites(self, kernel: Kernel) -> list[Site]:
         served = [b for b in self._registry.backends() if b.name in kernel.backends]
         sites = [Site(backend, next(iter(devices.of_backend(backend)), None)) for backend in served]
-        if is_tensorflows(
-            self._registry, kernel
-        ):  # Nobody claimed that it runs on an absent device.
+        if is_tensorflows(self._registry, kernel):
+            # Nobody claimed that it runs on an absent device.
             return [site for site in sites if site.device]
         return sites
 

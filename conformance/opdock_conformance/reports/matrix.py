@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from opdock_conformance.results import BAD, FAMILIES, Result
+from opdock_conformance.results import BAD, FAMILIES, Result, grouped
 
 OUTCOMES = ("passed", *BAD, "xfailed", "unsupported", "skipped")
 _WORST_FIRST = ("crashed", "failed", "xpassed", "xfailed", "passed", "unsupported", "skipped")
@@ -58,7 +58,5 @@ def families(results: Sequence[Result]) -> list[str]:
 
 
 def rows(results: Sequence[Result]) -> list[Row]:
-    grouped = collections.defaultdict(list)
-    for result in results:
-        grouped[result.op, result.kernel, result.backend].append(result)
-    return [Row(*key, own) for key, own in grouped.items()]
+    groups = grouped(results, lambda result: (result.op, result.kernel, result.backend))
+    return [Row(*key, own) for key, own in groups.items()]

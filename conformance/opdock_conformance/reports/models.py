@@ -1,16 +1,14 @@
 """What a run with `--model` found: a line for each runtime, and then each cause."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
 from opdock_conformance.reports.screen import Screen
-from opdock_conformance.results import BAD, WHOLE_MODEL, Quality, Report, Result
+from opdock_conformance.results import BAD, WHOLE_MODEL, Report, Result, grouped
 
 MAX_CAUSES = 8
 MAX_NAMES = 3
-PLOT_HEIGHT, PLOT_WIDTH = 200, 800
-_PLOTTED_DB = (-10, 60)
 
 
 class Verdict(NamedTuple):
@@ -20,15 +18,6 @@ class Verdict(NamedTuple):
     line: str
     causes: Sequence[str]
     is_bad: bool
-
-
-class Plot(NamedTuple):
-    """The layers of one file. Each curve is a list of x, y and the layer's name with its figure."""
-
-    title: str
-    curves: dict[str, list[tuple[float, float, str]]]
-    grid: list[tuple[float, str]]
-    faults: list[float]
 
 
 def verdicts(report: Report) -> list[Verdict]:
@@ -49,46 +38,12 @@ def show(screen: Screen, report: Report, suggests_scripts: bool) -> None:
         )
         if len(found) == 1 and verdict.causes:
             screen.say("\n".join(verdict.causes), indent="  ")
-    for verdict in found if len(found) > 1 else ():
-        if verdict.causes:
+    for verdict in found:
+        if len(found) > 1 and verdict.causes:
             screen.say(f"\n{verdict.line.partition(': ')[0]}", "bold")
             screen.say("\n".join(verdict.causes), indent="  ")
     if suggests_scripts and any(result.detail for result in report.failures):
         screen.say("\n--scripts FOLDER writes a script for each piece.", "dim")
-
-
-def plots(report: Report) -> Iterator[Plot]:
-    low, high = _PLOTTED_DB
-
-    def height(decibels: float) -> float:
-        return round(PLOT_HEIGHT * (high - min(max(decibels, low), high)) / (high - low), 1)
-
-    for result in (each for each in report.results if each.layers):
-        places = [
-            round(PLOT_WIDTH * (i + 0.5) / len(result.layers), 1) for i in range(len(result.layers))
-        ]
-        placed = list(zip(places, result.layers, strict=True))
-        curves = {
-            label: [
-                (x, height(value), _tip(layer, label, value))
-                for x, layer in placed
-                if (value := getattr(layer, field)) is not None
-            ]
-            for label, field in (
-                ("whole tensor", "snr"),
-                ("median channel", "median_channel"),
-                ("worst channel", "worst_channel"),
-                ("own loss", "own_loss"),
-            )
-        }
-        grid = [(height(decibels), f"{decibels} dB") for decibels in range(0, high + 1, 20)]
-        faults = [x for x, layer in placed if layer.name in result.nodes]
-        yield Plot(f"Signal-to-noise ratio by layer, on {result.kernel}", curves, grid, faults)
-
-
-def _tip(layer: Quality, label: str, value: float) -> str:
-    clipped = f", {layer.clipped:.1%} clipped" if layer.clipped else ""
-    return f"{layer.name}: {label} {value:g} dB{clipped}"
 
 
 def _verdict(subject: str, results: Sequence[Result]) -> Verdict:
@@ -96,18 +51,16 @@ def _verdict(subject: str, results: Sequence[Result]) -> Verdict:
     results = sorted(results, key=lambda result: order.index(result.status))
     first = results[0]
     shown = [r for r in results if r.status in BAD or r.status == "xfailed"] or results
-    groups: dict[object, list[Result]] = {}
-    for result in shown:
-        groups.setdefault((result.status, result.op, result.dtype, result.failure), []).append(
-            result
-        )
+    groups = grouped(shown, lambda r: (r.status, r.op, r.dtype, r.failure))
     headline = _lines(first)[0]
     causes: list[str] = []
     for own in list(groups.values())[:MAX_CAUSES]:
         start, *rest = _lines(own[0])
-        causes += [""] * bool(causes and rest) + [start] * (start != headline) + rest
+        if causes and rest:
+            causes.append("")
+        causes += rest if start == headline else [start, *rest]
         if others := [result.nodes[0] for result in own[1:] if result.nodes]:
-            more = f" and {len(others) - MAX_NAMES} more" * (len(others) > MAX_NAMES)
+            more = f" and {len(others) - MAX_NAMES} more" if len(others) > MAX_NAMES else ""
             causes.append(f"The same holds for {', '.join(others[:MAX_NAMES])}{more}.")
     if len(groups) > MAX_CAUSES:
         causes.append(f"{len(groups) - MAX_CAUSES} more are in --json and --html.")

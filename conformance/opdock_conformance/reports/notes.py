@@ -1,14 +1,11 @@
 """What a reader should know beside the table: what was excused, left out or relaxed."""
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import TypeVar
 
-from opdock_conformance.reports.text import counted
-from opdock_conformance.results import DeclaredTolerance, Report, Result
-
-_Key = TypeVar("_Key", bound=Hashable)
+from opdock_conformance.reports.text import counted, listed
+from opdock_conformance.results import DeclaredTolerance, Report, Result, grouped
 
 
 def sections(report: Report) -> dict[str, list[str]]:
@@ -34,22 +31,6 @@ def sections(report: Report) -> dict[str, list[str]]:
         "Notes": [*report.notes, *_of_a_shard(report)],
     }
     return {heading: lines for heading, lines in found.items() if lines}
-
-
-def is_on_absent_backend(result: Result) -> bool:
-    return result.status == "skipped" and result.device is None and not result.unsupported
-
-
-def grouped(results: Iterable[Result], key: Callable[[Result], _Key]) -> dict[_Key, list[Result]]:
-    groups = collections.defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
-    return groups
-
-
-def listed(names: Iterable[str]) -> str:
-    """The different names, in the order in which they first come."""
-    return ", ".join(dict.fromkeys(names))
 
 
 def _of_a_shard(report: Report) -> list[str]:
@@ -96,7 +77,7 @@ def _unsupported(results: Sequence[Result]) -> list[str]:
 
 def _absent_backends(results: Sequence[Result]) -> list[str]:
     lines = []
-    absent = filter(is_on_absent_backend, results)
+    absent = [result for result in results if result.is_on_absent_backend]
     for backend, own in grouped(absent, lambda r: r.backend).items():
         kernels = counted(len({(result.op, result.kernel) for result in own}), "kernel")
         reason = collections.Counter(result.message for result in own).most_common(1)[0][0]
@@ -108,7 +89,7 @@ def _other_skips(results: Sequence[Result]) -> list[str]:
     reasons = collections.Counter(
         _first_line(result.message)
         for result in results
-        if result.status == "skipped" and not (result.unsupported or is_on_absent_backend(result))
+        if result.status == "skipped" and not (result.unsupported or result.is_on_absent_backend)
     )
     return [f"{counted(count, 'check')}: {reason}" for reason, count in reasons.most_common()]
 
@@ -117,8 +98,9 @@ def _partly_judged(results: Sequence[Result]) -> list[str]:
     """Each reason for which kernels refused some cases, with those kernels."""
     kernels_by_reason = collections.defaultdict(list)
     for result in results:
-        for reason in result.refused if result.status == "passed" else ():
-            kernels_by_reason[reason].append(f"{result.op} {result.kernel}")
+        if result.status == "passed":
+            for reason in result.refused:
+                kernels_by_reason[reason].append(f"{result.op} {result.kernel}")
     return [f"{listed(kernels)}: {reason}" for reason, kernels in kernels_by_reason.items()]
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from opdock_conformance import faults
 from opdock_conformance.reports import matrix, models, notes, wording
+from opdock_conformance.reports.plots import plots
 from opdock_conformance.reports.templating import fill
 from opdock_conformance.reports.text import counted, printable
-from opdock_conformance.results import BAD, NEEDS, SEVERITIES, Report, Result
+from opdock_conformance.results import BAD, NEEDS, SEVERITIES, Report, Result, grouped
 
 _OUTCOMES = {
     "passed": "every case was right",
@@ -46,7 +47,7 @@ def render(report: Report) -> str:
         data=data,
         notes=notes.sections(report),
         verdicts=models.verdicts(report) if report.model else [],
-        plots=models.plots(report),
+        plots=plots(report),
         worst=matrix.worst,
         ulps=wording.ulps,
         bad=BAD,
@@ -103,7 +104,7 @@ def result_data(result: Result) -> dict[str, str]:
 
 
 def _row_data(row: matrix.Row, places: dict[int, int]) -> dict[str, Any]:
-    by_family = notes.grouped(row.results, lambda result: result.family)
+    by_family = grouped(row.results, lambda result: result.family)
     return {
         "op": row.op,
         "kernel": row.kernel,

@@ -12,7 +12,7 @@ from opdock_conformance import faults
 from opdock_conformance.reports import matrix, models, notes, wording
 from opdock_conformance.reports.screen import Screen
 from opdock_conformance.reports.text import counted
-from opdock_conformance.results import BAD, CHAIN_CHECK, WHOLE_CHAIN, Report, Result
+from opdock_conformance.results import BAD, CHAIN_CHECK, WHOLE_CHAIN, Report, Result, grouped
 
 MAX_ROWS = 80
 """A table with more kernels than this is summed up by family of ops."""
@@ -53,7 +53,7 @@ def _logged(items: Iterable[_Item], total: int, console: Console) -> Iterator[_I
 def show(report: Report, on_stderr: bool = False, suggests_scripts: bool = False) -> None:
     screen = Screen(on_stderr)
     # An absent backend gets one line among the notes, and no place in the counts.
-    present = [result for result in report.results if not notes.is_on_absent_backend(result)]
+    present = [result for result in report.results if not result.is_on_absent_backend]
     if report.model:
         models.show(screen, report, suggests_scripts)
     else:
@@ -97,7 +97,7 @@ def _cell(counts: Mapping[str, int]) -> Text:
 
 def _show_families(screen: Screen, results: Sequence[Result]) -> None:
     columns = list(matrix.count_outcomes(results))
-    groups = notes.grouped(results, lambda r: (r.op_family or r.plugin, r.kernel, r.backend))
+    groups = grouped(results, lambda r: (r.op_family or r.plugin, r.kernel, r.backend))
     lines: list[list[str | Text]] = []
     for names, own in groups.items():
         counts = matrix.count_outcomes(own)
@@ -130,7 +130,7 @@ def _show_faults(screen: Screen, found: Sequence[faults.Fault], suggests_scripts
 
 
 def _show_unexpected_passes(screen: Screen, results: Sequence[Result]) -> None:
-    for message, own in notes.grouped(results, lambda result: result.message).items():
+    for message, own in grouped(results, lambda result: result.message).items():
         screen.say("\n" + "\n".join(f"XPASSED {result.id}" for result in own), "bold red")
         screen.say(message, indent="  ")
 

@@ -1,6 +1,7 @@
-"""Makes text from kernels and users' files safe to show."""
+"""Small pieces of a report's text."""
 
 import re
+from collections.abc import Iterable
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -13,3 +14,8 @@ def printable(text: str) -> str:
 def counted(count: int, noun: str) -> str:
     """Such as `1 op` or `2 ops`."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(names: Iterable[str]) -> str:
+    """The different names, in the order in which they first come."""
+    return ", ".join(dict.fromkeys(names))

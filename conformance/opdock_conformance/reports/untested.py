@@ -3,8 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from opdock_conformance.reports.notes import grouped, is_on_absent_backend
-from opdock_conformance.results import Result, Selection
+from opdock_conformance.results import Result, Selection, grouped
 
 
 def gaps(results: Sequence[Result], selection: Selection | None, is_whole: bool) -> list[str]:
@@ -34,7 +33,7 @@ def _is_tested(results: Sequence[Result]) -> bool:
 
 
 def _why(results: Sequence[Result]) -> str:
-    present = [result for result in results if not is_on_absent_backend(result)] or results
+    present = [result for result in results if not result.is_on_absent_backend] or results
     skips = (r.message.partition("\n")[0] for r in present if r.status == "skipped")
     for reason, _ in collections.Counter(skips).most_common(1):
         return f"its checks were skipped ({reason})"

@@ -1,8 +1,7 @@
 """The sentences about a fault, which the terminal, JUnit and the pages share."""
 
-from opdock_conformance.faults import Fault
-from opdock_conformance.reports.notes import listed
-from opdock_conformance.reports.text import counted
+from opdock_conformance.faults import NOT_FINITE, Fault
+from opdock_conformance.reports.text import counted, listed
 from opdock_conformance.results import Result
 
 
@@ -22,7 +21,7 @@ def facts(result: Result) -> str:
 def relative_error(result: Result) -> str:
     if result.relative_error is not None:
         return f"{result.relative_error:.2g}"
-    is_unbounded = result.failure in ("nan", "infinity", "finite") or result.absolute_error
+    is_unbounded = result.failure in NOT_FINITE or result.absolute_error
     return "unbounded" if is_unbounded else ""
 
 

@@ -249,8 +249,9 @@ class Requests(RequestMaker):
         """Groups of inputs of one shape, dtype and domain. A list is there for each tensor."""
         args, groups = self.sampler.schema.input_args, collections.defaultdict(list)
         for name, domain in self.sampler.outline(case.request).domains.items():
-            for array in [] if args[name].resource else args[name].elements(case.inputs[name]):
-                groups[array.shape, array.dtype, domain].append(name)
+            if not args[name].resource:
+                for array in args[name].elements(case.inputs[name]):
+                    groups[array.shape, array.dtype, domain].append(name)
         return [names for names in groups.values() if len(names) > 1]
 
     def _may_be_valid(self, request: Request) -> bool:
@@ -267,7 +268,8 @@ class Requests(RequestMaker):
     def _zeros(self) -> Iterator[Request]:
         """In the tensors, and apart from that in the variables: they could hide each other."""
         args = self.sampler.schema.input_args.values()
-        tensors, variables = ([a.name for a in args if bool(a.resource) == is_] for is_ in (0, 1))
+        tensors = [arg.name for arg in args if not arg.resource]
+        variables = [arg.name for arg in args if arg.resource]
         plain, mixed = self._with_attrs("zeros", [self._defaults, {}])
         for request, targets in ((plain, tensors), (mixed, tensors), (plain, variables)):
             if targets:

@@ -113,7 +113,6 @@ def reproduce_node(
     # Deferred: these imports load TensorFlow.
     from opdock.extend.models import node_calls
     from opdock_conformance.model.node_exam import NodeExam, distinctly_named
-    from opdock_conformance.oracle.failures import NotApplicable
     from opdock_conformance.subject import devices
 
     subjects = _examiner(plugins, Options(seed=seed), tolerances).subjects
@@ -121,10 +120,7 @@ def reproduce_node(
     call = next((call for call in calls if call.node == node and not call.obstacle), None)
     if call is None:
         raise UsageError(f"{model} has no node {node!r} that can be tested")
-    exam = NodeExam(subjects, call, kernel, devices.find(device, subjects.registry)[1])
-    for case in exam.cases():
-        with contextlib.suppress(NotApplicable):
-            exam.run(case)
+    NodeExam(subjects, call, kernel, devices.find(device, subjects.registry)[1]).run()
 
 
 def run_on(

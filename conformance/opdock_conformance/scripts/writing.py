@@ -97,8 +97,10 @@ def _script(evidence: Evidence, setup: Setup, further: Mapping[str, str]) -> str
     if evidence.script:
         plugins = further.get("plugins", "None")
         text = evidence.script.text.replace("plugins=None", f"plugins={plugins}")
-        return text.replace("import os", "import base64, os, pickle", "pickle.loads(" in text)
-    return _call_text("reproduce", {**_op_arguments(evidence, setup), **further})
+        if "pickle.loads(" in text:
+            text = text.replace("import os", "import base64, os, pickle", 1)
+        return text
+    return _call_text({**_op_arguments(evidence, setup), **further})
 
 
 def _op_arguments(evidence: Evidence, setup: Setup) -> dict[str, str]:
@@ -133,14 +135,14 @@ def _op_arguments(evidence: Evidence, setup: Setup) -> dict[str, str]:
     return arguments
 
 
-def _call_text(function: str, arguments: Mapping[str, str]) -> str:
-    """A script that calls one of the kit's functions."""
+def _call_text(arguments: Mapping[str, str]) -> str:
+    """A script that calls `reproduce`."""
     body = textwrap.indent("".join(f"{name}={text},\n" for name, text in arguments.items()), "    ")
     lines = [line for use, line in _IMPORTS.items() if re.search(use, body)]
     if switches := environment.switches():
         settings = [f"os.environ.setdefault({name!r}, {v!r})" for name, v in switches.items()]
         lines = ["import os", "", "# The switches of the run that failed.", *settings, "", *lines]
-    lines += ["", f"from opdock_conformance import {function}", "", f"{function}(\n{body})"]
+    lines += ["", "from opdock_conformance import reproduce", "", f"reproduce(\n{body})"]
     return "\n".join(lines).lstrip() + "\n"
 
 

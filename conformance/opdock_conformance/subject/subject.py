@@ -16,7 +16,7 @@ from opdock.extend.tensorflow import backend_of, parse_device
 from opdock.extend.testing import allowance, allowing, numbers
 from opdock.testing import EXACT, IDENTICAL, Close, Comparison
 from opdock_conformance.options import Options
-from opdock_conformance.results import Caveat, DeclaredTolerance
+from opdock_conformance.results import DeclaredTolerance
 from opdock_conformance.sampling.budget import Budget, Standing
 from opdock_conformance.sampling.cases import Case, as_kernels_get_it
 from opdock_conformance.sampling.from_declaration import FromDeclaration
@@ -38,7 +38,6 @@ class Tally:
     slack_elements: int = 0
     declared_tolerance: Tolerance | None = None
     """The tolerance that was used in place of the kit's own."""
-    caveat: Caveat | None = None
     ulps: float | None = None
     """The worst error of an element that was compared with the reference."""
 

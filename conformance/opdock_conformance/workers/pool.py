@@ -127,8 +127,9 @@ class Pool:
                 assignment.task, "crashed", message, failure="crash", seconds=seconds
             )
             return Evidence(crashed)
-        how = lost.was_in_the_graph, lost.passed_a_limit
-        crash = Crash(message, progress.number, progress.case, *how)
+        crash = Crash(
+            message, progress.number, progress.case, lost.was_in_the_graph, lost.passed_a_limit
+        )
         job.assignment = replace(assignment, crashes=(*assignment.crashes, crash))
         self._worker(number).send(job.assignment)
         return None

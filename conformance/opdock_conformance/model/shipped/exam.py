@@ -14,9 +14,9 @@ from opdock_conformance import progress
 from opdock_conformance.checks.exam import Exam
 from opdock_conformance.execution.errors import as_failure
 from opdock_conformance.messages import Evidence
-from opdock_conformance.model.causes import listed, ops_of
 from opdock_conformance.model.data import has_open_batch
 from opdock_conformance.model.exam import Explained, ModelExam, headline
+from opdock_conformance.model.nodes import listed, ops_of
 from opdock_conformance.model.shipped import layers, pairing, quality
 from opdock_conformance.model.sources import Source
 from opdock_conformance.model.trial import (

@@ -13,7 +13,7 @@ import numpy as np
 from opdock import Array
 from opdock.extend import Layer
 from opdock.extend.models import Cutter, FrozenGraph, PlainSession, producer
-from opdock_conformance.model.causes import computing
+from opdock_conformance.model.nodes import computing
 from opdock_conformance.model.shipped import quality
 from opdock_conformance.model.truth import Call
 from opdock_conformance.results import Quality

@@ -68,10 +68,11 @@ def shortfalls(
             f"has a signal-to-noise ratio of {quality.snr:g} dB, "
             f"expected at least {MIN_SNR[precision]:g} for a file of {precision}"
         )
-    for part in () if parts is None else np.unique(parts):
-        own, wanted = got[parts == part], expected[parts == part]
-        if np.abs(wanted).max() > 0 and (ratio := snr(own, wanted)) < LOST:
-            yield f"has lost part {part + 1:g} of those that it joins, which has {ratio:.1f} dB"
+    if parts is not None:
+        for part in np.unique(parts):
+            own, wanted = got[parts == part], expected[parts == part]
+            if np.abs(wanted).max() > 0 and (ratio := snr(own, wanted)) < LOST:
+                yield f"has lost part {part + 1:g} of those that it joins, which has {ratio:.1f} dB"
     has_enough = len(expected) >= _ENOUGH_ROWS
     are_few = expected.shape[1] <= _FEW_CHANNELS and not _are_probabilities(expected)
     if has_enough and quality.median_channel < LOST:

@@ -9,8 +9,15 @@ from typing import Literal
 from opdock_conformance import faults
 from opdock_conformance.errors import UsageError
 from opdock_conformance.reports.matrix import worst_ulps
-from opdock_conformance.reports.notes import grouped, is_on_absent_backend
-from opdock_conformance.results import CHAIN_CHECK, PASSING, SEVERITIES, Report, Result, Severity
+from opdock_conformance.results import (
+    CHAIN_CHECK,
+    PASSING,
+    SEVERITIES,
+    Report,
+    Result,
+    Severity,
+    grouped,
+)
 
 Verdict = Severity | Literal["partial", "right", "unsupported", "unjudged"]
 MEANINGS: dict[Verdict, str] = {
@@ -213,7 +220,7 @@ def by_kind_and_size(dtype: str) -> tuple[str, int, str]:
 
 
 def _columns(name: str, report: Report) -> list[_Column]:
-    present = [r for r in faults.completed(report.results) if not is_on_absent_backend(r)]
+    present = [r for r in faults.completed(report.results) if not r.is_on_absent_backend]
     groups = grouped(present, lambda result: (result.kernel, result.backend))
     return [
         _Column(name if len(groups) == 1 else f"{name}: {kernel}/{backend}", report, results)
