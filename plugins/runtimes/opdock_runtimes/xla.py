@@ -58,18 +58,18 @@ class _Compiled:
 
     def _under_xla(self, body: Callable[..., Any]) -> Callable[..., Any]:
         function = tf.function(body, jit_compile=True, autograph=False)
-        refusal: str | None = None  # Kept, since XLA would take as long to refuse again.
+        refusals: dict[str, str] = {}  # By device, since XLA would take as long to refuse again.
 
         def call(*arguments: Any) -> Any:
-            nonlocal refusal
-            if refusal is None:
+            device = tf.identity(0.0).device
+            if device not in refusals:
                 try:
                     return function(*arguments)
                 except tf.errors.OpError as error:
                     if not is_refusal(error):
                         raise
-                    refusal = cause_of(error.message)
-            raise unsupported(self._call.op, "xla", refusal)
+                    refusals[device] = cause_of(error.message)
+            raise unsupported(self._call.op, "xla", refusals[device])
 
         return call
 
