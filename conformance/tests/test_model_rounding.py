@@ -20,6 +20,15 @@ def test_terms_that_cancel_exactly_may_leave_a_rounding_error():
     assert wrong_outputs(tf.reduce_sum, x, 1e-3) == [0]
 
 
+def test_a_quantized_value_may_be_rounded_to_either_side_of_a_jump():
+    def model(x):
+        return tf.math.ceil(tf.quantization.fake_quant_with_min_max_args(x, num_bits=4))
+
+    x = np.float32([4.1, 1.6])  # The step is 0.8.
+    assert wrong_outputs(model, x, np.float32([5, 2])) == []
+    assert wrong_outputs(model, x, np.float32([4, 3])) == [0]
+
+
 def test_round_terms_must_cancel_exactly():
     assert wrong_outputs(tf.reduce_sum, np.float32([0.5, 3, -0.5, -3]), 2.4e-7) == [0]
 

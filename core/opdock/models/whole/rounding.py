@@ -17,6 +17,11 @@ _ROUNDS = (
     *("Rsqrt", "Sinh", "Softmax", "Softsign", "Sqrt", "Square", "SquaredDifference", "Sub"),
     *("Tan", "Tanh", "Xdivy", "Xlog1py", "Xlogy"),
 )
+_ALSO_ROUND = (
+    *("Bessel", "Betainc", "Dawsn", "Erfinv", "Expint", "Fresnel", "Igamma", "Ndtri", "Polygamma"),
+    *("Spence", "Zeta", "Dequantize", "FakeQuant", "QuantizeAndDequantize"),
+)
+"""The starts of names. A quantized value is rounded as the product of its level and its step."""
 _ROUNDS_NEAR_ONE = ["Cos", "Elu", "Erfc", "Log", "LogSoftmax", "Selu", "Sigmoid", "Sin", "Softplus"]
 """Their usual formulas pass through numbers near 1, so their error is absolute."""
 _SUMS = ("MatMul", "Conv", "Einsum", "Sum", "Mean", "Cumsum", "AvgPool", "Norm", "AddN", "FFT")
@@ -33,7 +38,7 @@ def error_of(node: Any, ops: Mapping[str, str]) -> str:
     sources = (ops.get(graphs.producer(tensor), "") for tensor in node.input)
     if node.op in _ADDS and any(part in op for op in sources for part in _PRODUCTS):
         return "sum"  # Once they are fused, the bias may be the product's first term.
-    if node.op in _ROUNDS:
+    if node.op in _ROUNDS or node.op.startswith(_ALSO_ROUND):
         return "relative"
     if node.op in _ROUNDS_NEAR_ONE:
         return "absolute"
