@@ -18,6 +18,8 @@ GRADIENTS = "gradients.* modes.*"
 BACKWARD = f"{GRADIENTS} state.overlap values.shared"
 """As `GRADIENTS`, for a backward pass that raises or is not repeatable."""
 EVERY_CHECK = "*"
+ANY_NUMBER = "value nan infinity finite"
+"""The kinds of failure that a wrong element can be."""
 LOW_PRECISION = "float16 bfloat16"
 SHORT_SUM = 24
 """Up to this many terms, even a sum in 16 bits must be right."""
@@ -46,6 +48,11 @@ def examples(ops: str, arguments: Values, dtypes: str = "float32", **rest: Any) 
 def only(is_the_known_result: Callable[[Symptom], object]) -> Callable[[Symptom], float]:
     """The `max_error` of a defect whose wrong result is known, however far off that is."""
     return lambda symptom: math.inf if is_the_known_result(symptom) else 0.0
+
+
+def off_by_at_most(bound: Callable[[Values, Values], float]) -> Callable[[Symptom], float]:
+    """The `max_error` of a defect whose absolute error is bounded by the attributes and inputs."""
+    return only(lambda seen: abs(seen.got - seen.expected) <= bound(seen.attrs, seen.inputs))
 
 
 def once_for_each_call(fact: Callable[[Values, Values], T]) -> Callable[[Values, Values], T]:

@@ -39,7 +39,35 @@ def _signs_differ(attrs: Values, inputs: Values) -> bool:
     return bool((np.sign(inputs["x"]) * np.sign(inputs["y"]) < 0).any())
 
 
+def _multiplies_a_quotient_of_one(piece: Piece) -> bool:
+    """tf2onnx writes a remainder with a quotient and a product."""
+    node = piece.one("FloorDiv FloorMod")
+    is_multiplied = node.op == "FloorMod" or piece.one("Mul", after="FloorDiv")
+    return bool(is_multiplied and node.sources[0] == "Const" and (node.inputs[0] == 1).all())
+
+
+def _drops_an_axis_after_a_pooling(piece: Piece) -> bool:
+    reduction = piece.one("Max Min Sum Mean Prod", after="MaxPool AvgPool")
+    return not reduction.attrs["keep_dims"] and piece.has("Einsum") and piece.stage == _TRANSPOSES
+
+
 DEFECTS = [
+    _rewrite(
+        "ONNX Runtime turns (1 / x) * y into y / x, also for integers.",
+        example("(1 // x) * y", x=np.array([3], np.int32), y=np.array([6], np.int32)),
+        _multiplies_a_quotient_of_one,
+        dtype="int32 int64",
+    ),
+    _rewrite(
+        "tf2onnx moves a transpose past a reduction, and an Einsum after it gets wrong sizes.",
+        example(
+            "tf.einsum('abc,bz->acz', tf.reduce_min(tf.nn.max_pool2d(x, 1, 1, 'VALID'), [0]), "
+            "tf.ones([4, 4]))",
+            x=ramp(4, 1, 4, 4),
+        ),
+        _drops_an_axis_after_a_pooling,
+        message="Dimension mismatch",
+    ),
     _rewrite(
         "A constant along another axis becomes a convolution's bias, if the lengths are equal.",
         example(f"{_CONV} + [[1.0], [5.0]]", x=ramp(1, 2, 2, 2)),

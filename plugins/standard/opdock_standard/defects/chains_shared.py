@@ -57,12 +57,15 @@ def _subtracts_like_terms(piece: Piece) -> bool:
 
 
 DEFECTS = [
-    of_a_rewrite(
-        "native",
-        "Grappler adds a constant to one of two terms before they cancel, and its digits are lost.",
-        example("0.3 - (x - y)", x=[1e6], y=[1e6]),
-        _subtracts_like_terms,
-        dtype="float32",
+    *(
+        of_a_rewrite(
+            kernel,
+            "Grappler adds a constant to one of two terms before they cancel, and loses digits.",
+            example("0.3 - (x - y)", x=[1e6], y=[1e6]),
+            _subtracts_like_terms,
+            dtype="float32",
+        )
+        for kernel in ("native", "onnxruntime")
     ),
     *(
         of_a_rewrite(

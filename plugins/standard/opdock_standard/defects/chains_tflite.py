@@ -87,7 +87,7 @@ def _is_no_plain_dilation(piece: Piece) -> bool:
 
 
 def _adds_axes_beside_a_product(piece: Piece) -> bool:
-    has_a_product = bool(piece.one(f"{_PRODUCTS} {CONVOLUTIONS}"))
+    has_a_product = bool(piece.one(f"{_PRODUCTS} Einsum {CONVOLUTIONS}"))
     return has_a_product and piece.adds_axes("Mul RealDiv AddV2 Sub")
 
 
@@ -149,7 +149,13 @@ DEFECTS = [
         "A constant that adds axes is folded into a product beside it, and those axes are lost.",
         example("(x * [[[2.0]]]) @ tf.fill([4, 4], -0.5)", x=ramp(4, 4)),
         _adds_axes_beside_a_product,
-        failure="shape",
+        failure="shape error",
+    ),
+    _rewrite(
+        "The converter merges a transpose with a squeeze, and then refuses the result's rank.",
+        example("tf.squeeze(tf.transpose(x, [0, 2, 1]), [-3])", x=ramp(1, 2, 3)),
+        lambda piece: piece.one("Squeeze", after="Transpose"),
+        message="'tfl.transpose' op expect output type",
     ),
     _rewrite(
         "A sum over an axis that BroadcastTo adds is taken over another axis.",
@@ -178,7 +184,8 @@ DEFECTS = [
         "A loop that fills a TensorArray is refused if the array grows or has open sizes.",
         example(GROWING_LIST, x=[1, 2]),
         lambda piece: piece.has("TensorListSetItem"),
-        message="legalize operation '(func.return|tf.Identity)'|CONCATENATION. failed to prepare",
+        message="legalize operation '(func.return|tf.Identity|tf.TensorListReserve)'"
+        "|CONCATENATION. failed to prepare",
     ),
     _rewrite(
         "A product with zeros becomes an empty constant, if a size is open.",

@@ -13,10 +13,10 @@ from opdock_standard.defects import (
     Values,
     defect,
     examples,
+    off_by_at_most,
     once_for_each_call,
     only,
 )
-from opdock_standard.defects.matrices_and_images import off_by_at_most
 from opdock_standard.ops.resampling import centres_of, source_points
 
 _TABLE = 1024

@@ -1,11 +1,10 @@
 """Defects of the CPU's kernels for matrices, transforms and images."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
-from opdock import Example, Symptom
+from opdock import Example
 from opdock_standard.defects import (
     BACKWARD,
     EVERY_BACKEND,
@@ -15,6 +14,7 @@ from opdock_standard.defects import (
     VALUES,
     Values,
     defect,
+    off_by_at_most,
     stalled_sum,
 )
 
@@ -32,16 +32,6 @@ _FEWEST_ELEMENTS_FOR_THREADS = 900
 _MIXED = {"Tb": "int8", "Tout": "bfloat16"}
 _WHOLE_IMAGE = {"boxes": [[0, 0, 1, 1]], "box_ind": [0]}
 _MANY_BOXES = {"boxes": np.full([10_000, 4], 0.5), "box_ind": np.zeros(10_000, int)}
-
-
-def off_by_at_most(bound: Callable[[Values, Values], float]) -> Callable[[Symptom], float]:
-    """The `max_error` of a defect whose absolute error is bounded by the attributes and inputs."""
-
-    def max_error(symptom: Symptom) -> float:
-        is_near = abs(symptom.got - symptom.expected) <= bound(symptom.attrs, symptom.inputs)
-        return math.inf if is_near else 0.0
-
-    return max_error
 
 
 def _is_cropped(_: Values, inputs: Values) -> bool:

@@ -14,10 +14,10 @@ from opdock_standard.defects import (
     VALUES,
     Values,
     defect,
+    off_by_at_most,
     only,
     stalled_sum,
 )
-from opdock_standard.defects.matrices_and_images import off_by_at_most
 from opdock_standard.ops.local_response import sum_of_neighbours
 
 _ONEDNN = {"onednn": "on"}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from opdock import Example, ExpectedFailure
-from opdock_standard.defects import BACKWARD, GRADIENTS, VALUES, Values, defect
+from opdock_standard.defects import ANY_NUMBER, BACKWARD, GRADIENTS, VALUES, Values, defect
 from opdock_standard.defects.windows import (
     DEPTHWISE,
     DEPTHWISE_GRADIENTS,
@@ -64,7 +64,7 @@ def _wrong_filter_gradient(
         reason=reason,
         dtypes=dtype,
         when=when,
-        failure="value nan infinity finite crash",
+        failure=f"{ANY_NUMBER} crash",
         max_error=math.inf,
     )
     of_callers = line.examples(callers.split()[0], dtype=dtype, check="gradients.output")

@@ -7,6 +7,7 @@ import numpy as np
 
 from opdock import Example
 from opdock_standard.defects import (
+    ANY_NUMBER,
     EVERY_BACKEND,
     EVERY_CHECK,
     LOW_PRECISION,
@@ -16,7 +17,7 @@ from opdock_standard.defects import (
     examples,
     long_sums,
 )
-from opdock_standard.defects.windows import ANY_NUMBER, SHIFTED, leaves_out_the_end
+from opdock_standard.defects.windows import SHIFTED, leaves_out_the_end
 from opdock_standard.window_calls import Line, has_empty_output, has_no_window
 
 Condition = Callable[[Values, Values], bool]

@@ -7,6 +7,7 @@ import numpy as np
 from opdock import Array, Example, Symptom
 from opdock.testing import epsilon
 from opdock_standard.defects import (
+    ANY_NUMBER,
     BACKWARD,
     EVERY_BACKEND,
     GRADIENTS,
@@ -18,7 +19,7 @@ from opdock_standard.defects import (
     defect,
 )
 from opdock_standard.defects.derivatives import FORWARD
-from opdock_standard.defects.windows import ANY_NUMBER, unless_onednn_runs
+from opdock_standard.defects.windows import unless_onednn_runs
 from opdock_standard.window_calls import Line, axes, input_shape, is_longer_than_the_input
 from opdock_standard.windows import Windows, spatial_part, to_channels_last
 

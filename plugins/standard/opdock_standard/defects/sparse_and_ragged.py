@@ -6,8 +6,15 @@ import numpy as np
 
 from opdock import Example
 from opdock.testing import epsilon
-from opdock_standard.defects import EVERY_BACKEND, EVERY_CHECK, VALUES, Values, defect, long_sums
-from opdock_standard.defects.matrices_and_images import off_by_at_most
+from opdock_standard.defects import (
+    EVERY_BACKEND,
+    EVERY_CHECK,
+    VALUES,
+    Values,
+    defect,
+    long_sums,
+    off_by_at_most,
+)
 
 _NO_INDICES: Values = {"indices": [], "segment_ids": []}
 _ONE_LONG_ROW = {

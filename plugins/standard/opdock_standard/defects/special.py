@@ -10,15 +10,22 @@ import scipy
 
 from opdock import Example, Symptom
 from opdock.extend.testing import numbers
-from opdock_standard.defects import BACKWARD, EVERY_BACKEND, VALUES, Values, defect, examples, only
+from opdock_standard.defects import (
+    ANY_NUMBER,
+    BACKWARD,
+    EVERY_BACKEND,
+    VALUES,
+    Values,
+    defect,
+    examples,
+    only,
+)
 from opdock_standard.ops.special import (
     MAX_TERMS,
     logarithms_of_beta,
     logarithms_of_gamma,
     roundings,
 )
-
-ANY_NUMBER = "value nan infinity finite"
 
 _defect = functools.partial(defect, checks=VALUES)
 

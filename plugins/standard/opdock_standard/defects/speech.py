@@ -1,4 +1,4 @@
-"""Defects of the CPU's kernels for CTC, and of the gradients of real transforms over two axes."""
+"""Defects of the CPU's kernels for CTC."""
 
 import math
 
@@ -6,8 +6,7 @@ import numpy as np
 
 from opdock import Example
 from opdock.extend.testing import numbers
-from opdock_standard.defects import GRADIENTS, VALUES, Values, defect
-from opdock_standard.defects.matrices_and_images import off_by_at_most
+from opdock_standard.defects import GRADIENTS, VALUES, Values, defect, off_by_at_most
 
 _ONE_LABEL = {"labels_indices": [[0, 0]], "labels_values": [0]}
 

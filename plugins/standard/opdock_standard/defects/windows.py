@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from opdock import Example, ExpectedFailure
 from opdock_standard.defects import (
+    ANY_NUMBER,
     BACKWARD,
     EVERY_BACKEND,
     GRADIENTS,
@@ -16,11 +16,11 @@ from opdock_standard.defects import (
     VALUES,
     Values,
     defect,
+    long_sums,
     stalled_sum,
 )
 from opdock_standard.window_calls import Line, axes, has_empty_output, has_no_window, is_dilated
 
-CONV_2D = "Conv2D Conv2DBackpropFilter Conv2DBackpropInput"
 CONV_3D = "Conv3D Conv3DBackpropFilterV2 Conv3DBackpropInputV2"
 DEPTHWISE = (
     "DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput"
@@ -29,7 +29,6 @@ FORWARD = "Conv2D Conv3D DepthwiseConv2dNative"
 OF_FILTER = "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter"
 OF_INPUT = "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput"
 DEPTHWISE_GRADIENTS = "DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput"
-ANY_NUMBER = "value nan infinity finite"
 DILATED = "the kernel does not take dilations"
 
 _POOLINGS = "AvgPool AvgPool3D MaxPool MaxPoolV2 MaxPool3D MaxPoolWithArgmax"
@@ -84,14 +83,7 @@ def unless_onednn_runs(entry: ExpectedFailure) -> list[ExpectedFailure]:
 
 
 def _stalls(ops: str, dtypes: str, examples: list[Example]) -> list[ExpectedFailure]:
-    facts: dict[str, Any] = {
-        "checks": VALUES,
-        "dtypes": dtypes,
-        "when": lambda attrs, inputs: _terms(attrs, inputs) > SHORT_SUM,
-        "failure": "value",
-        "max_error": stalled_sum(_terms),
-        "examples": examples,
-    }
+    facts = {"checks": VALUES, "dtypes": dtypes, "examples": examples, **long_sums(_terms)}
     return unless_onednn_runs(
         defect(ops, "The kernel sums in 16 bits, so a long sum stalls.", **facts)
     )
