@@ -28,6 +28,7 @@ from opdock_conformance.examiner import Examiner
 from opdock_conformance.messages import Assignment, Setup
 from opdock_conformance.options import Options
 from opdock_conformance.results import DeclaredTolerance
+from opdock_conformance.sampling.sampler import Sampler
 from opdock_conformance.scripts.writing import with_detail
 
 
@@ -188,6 +189,29 @@ def test_a_special_value_excuses_only_what_depends_on_it(wrong, is_caught):
 
     spec = OpSpec(declared(shape="rows, n"), reference=reference)
     assert bool(failing(spec, kernel, checks=["values.special"])) == is_caught
+
+
+def test_an_infinity_elsewhere_does_not_excuse_a_lost_nan():
+    def kernel(x):
+        is_lost = tf.math.is_nan(x) & tf.reduce_any(tf.math.is_inf(x))
+        return tf.where(is_lost, 0.0, 2 * x)
+
+    spec = OpSpec(declared(shape="rows, n"), reference=lambda x: 2 * x)
+    assert "expected nan" in failing(spec, kernel, checks=["values.special"])["values.special"]
+
+
+def test_a_refusal_while_a_case_is_drawn_does_not_end_the_check(monkeypatch):
+    def refusing_the_second(sampler, request):
+        if next(turns) == 1:
+            raise opdock.UnsupportedError("no forward pass")
+        return valid_case(sampler, request)
+
+    spec = OpSpec("Neg", reference=np.negative, samples=unary())
+    whole = judged(spec, None, checks=["values$"])["values"].result
+    turns, valid_case = itertools.count(), Sampler.valid_case
+    monkeypatch.setattr(Sampler, "valid_case", refusing_the_second)
+    result = judged(spec, None, checks=["values$"])["values"].result
+    assert (result.cases, result.refused) == (whole.cases - 1, {"no forward pass": 1})
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ class OpExam(Exam):
     def cases(self) -> Iterator[Case]:
         """The valid ones. A check that is here only for an example draws none."""
         check, valid, invalid = self._check, 0, []
+        refusals: list[UnsupportedError] = []
         if not check.reaches(self._subject):
             return
         for wanted in check.cases(self._subject):
@@ -61,8 +62,15 @@ class OpExam(Exam):
                     ) from None
                 invalid.append(error)
                 continue
+            except UnsupportedError as refusal:  # Of a kernel that `prepare` runs.
+                refusals.append(refusal)
+                if not valid and len(refusals) >= self.max_refusals:
+                    break
+                continue
             valid += 1
             yield from check.split(self._subject, case) if check.split else [case]
+        if refusals:
+            raise refusals[0]
         # A traced check needs one valid case, however many were refused before it.
         needed = 1 if check.traces else math.ceil(MIN_VALID_SHARE * (valid + len(invalid)))
         if invalid and valid < needed and not check.may_be_empty:

@@ -129,7 +129,10 @@ class Oracle:
 
         # A comparison may drop a NaN, where it would notice numbers that are far apart.
         ordinary = result_with(0.7)
-        changes = [result_with(value) != ordinary for value in (np.nan, 1.3, -1e6, 1e6)]
+        others = map(result_with, (np.nan, 1.3, -1e6, 1e6))
+        changes = [
+            (other != ordinary) & ~(np.isnan(other) & np.isnan(ordinary)) for other in others
+        ]
         return np.asarray(np.logical_or.reduce(changes))
 
     def slack(self, label: str) -> Array:
