@@ -51,7 +51,7 @@ _MAXIMUM_DROPS_NAN = _seen_on_a_cpu(
     Defect(
         "its maximum drops a NaN",
         checks=["values.special"],
-        failure="finite",
+        failure="finite infinity",
         tensor="var v vhat",
         examples=[
             Example({"grad": [math.nan] * 16}, check="values.special", sizes={"shape_0": 16})
