@@ -21,7 +21,13 @@ from opdock_conformance.execution.feed import (
     results,
     targets_and_incoming,
 )
-from opdock_conformance.oracle.arrays import NO_TOLERANCE, Observation, compare_all, gradient_label
+from opdock_conformance.oracle.arrays import (
+    NO_TOLERANCE,
+    Observation,
+    arg_name,
+    compare_all,
+    gradient_label,
+)
 from opdock_conformance.oracle.failures import NotApplicable, saying
 from opdock_conformance.oracle.outputs import check_results
 from opdock_conformance.oracle.reference import Oracle
@@ -90,8 +96,10 @@ def with_shared_tensors(subject: Subject, case: Case) -> None:
     got = eager(feed, upstream)
     with saying(f"with one tensor as {'; '.join(map(' and '.join, shared))}, {{}}"):
         check_results(oracle, got)
-        for names in ([*map(gradient_label, labels)] for labels in shared):
-            if names[0] in apart:
+        for labels in shared:
+            names = [gradient_label(label) for label in labels]
+            is_judged = all(gradients.is_judged(subject, arg_name(label)) for label in labels)
+            if is_judged and names[0] in apart:
                 _check_sum(subject, names[0], got, [apart[name] for name in names])
 
 
