@@ -151,6 +151,17 @@ _LAYOUT = [
         ],
     ),
     defect(
+        "ConjugateTranspose",
+        "If a constant order moves no axis, Grappler makes it a Conj, which refuses real numbers.",
+        checks="modes.constants",
+        backend=EVERY_BACKEND,
+        failure="error",
+        raises="InvalidArgumentError",
+        message="RemoveIdentityTranspose",
+        when=lambda _, inputs: (inputs["perm"] == np.arange(inputs["x"].ndim)).all(),
+        examples=[Example({"x": [[1.0, 2.0]], "perm": [0, 1]}, check="modes.constants")],
+    ),
+    defect(
         "Roll",
         "tf.vectorized_map adds 1 to a negative axis too, and so rolls another axis or the batch.",
         checks="modes.vectorized",

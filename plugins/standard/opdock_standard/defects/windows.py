@@ -69,6 +69,14 @@ def _terms(attrs: Values, inputs: Values) -> int:
     return int(math.prod(window) * (channels if "input" in inputs else filters))
 
 
+def _is_a_long_product_with_a_vector(attrs: Values, inputs: Values) -> bool:
+    """Whether a forward convolution has one filter, or one position in its output."""
+    is_valid = attrs["padding"] == "VALID"
+    spans = (a.length - is_valid * (a.reach - 1) <= a.stride for a in axes(attrs, inputs))
+    is_a_vector = inputs["filter"].shape[-1] == 1 or (len(inputs["input"]) == 1 and all(spans))
+    return is_a_vector and _terms(attrs, inputs) > SHORT_SUM
+
+
 def unless_onednn_runs(entry: ExpectedFailure) -> list[ExpectedFailure]:
     """A defect that oneDNN lacks. It takes float32, 16 bits on some CPUs, and never float64."""
     of_float64 = [example for example in entry.examples if example.dtype == "float64"]
@@ -172,6 +180,20 @@ DEFECTS = [
         ],
     ),
     *_stalls("Conv3D", "bfloat16", Line([1.0], channels=5000).examples("Conv3D", dtype="bfloat16")),
+    *unless_onednn_runs(
+        defect(
+            "Conv3D",
+            "With one filter or one window, the kernel sums in 16 bits, so a long sum stalls.",
+            checks=VALUES,
+            dtypes="float16",
+            when=_is_a_long_product_with_a_vector,
+            failure="value",
+            max_error=stalled_sum(_terms),
+            examples=Line([0.25, 0.25], size=2, channels=20_000, axis=0).examples(
+                "Conv3D", dtype="float16"
+            ),
+        )
+    ),
     *unless_onednn_runs(
         defect(
             f"{CONV_3D} {_POOL_3D}",
