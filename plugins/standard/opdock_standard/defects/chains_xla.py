@@ -30,6 +30,10 @@ def _has_huge_computed_logits(piece: Piece) -> bool:
     return len(piece.nodes) > 1 and np.abs(softmax.inputs[0]).max() > 2**29
 
 
+def _selects_from_one_computed_row(piece: Piece) -> bool:
+    return piece.has("SelectV2") and np.count_nonzero(piece.one("Where").inputs[0]) == 1
+
+
 DEFECTS = [
     of_a_rewrite(
         "xla",
@@ -59,6 +63,15 @@ DEFECTS = [
         "Squeeze keeps an axis of size 1 whose size depends on the data.",
         example("tf.squeeze(tf.where(x != 9))", x=[9, 1]),
         lambda piece: piece.has("Squeeze") and piece.ops & {"Where", "NonMaxSuppressionV3"},
+        failure="shape",
+    ),
+    of_a_rewrite(
+        "xla",
+        "SelectV2 does not broadcast a size of 1 that depends on the data.",
+        example(
+            "tf.where(y > 0, tf.cast(tf.where(x > 0), tf.float32), y)", x=[1, 0, 0], y=ramp(3, 1)
+        ),
+        _selects_from_one_computed_row,
         failure="shape",
     ),
     of_one_op(
