@@ -24,6 +24,7 @@ from opdock import (
     TypeAttr,
 )
 from opdock.testing import EXACT, NONZERO, Ulps, broadcast, unary
+from opdock_conformance.checks import calls
 from opdock_conformance.examiner import Examiner
 from opdock_conformance.messages import Assignment, Setup
 from opdock_conformance.options import Options
@@ -198,6 +199,20 @@ def test_an_infinity_elsewhere_does_not_excuse_a_lost_nan():
 
     spec = OpSpec(declared(shape="rows, n"), reference=lambda x: 2 * x)
     assert "expected nan" in failing(spec, kernel, checks=["values.special"])["values.special"]
+
+
+def test_repeating_a_call_stops_before_a_leak_fills_the_memory(monkeypatch):
+    def leaking(x):
+        kept.append(np.ones(2**21))  # 16 MiB
+        return tf.identity(x)
+
+    monkeypatch.setattr(calls, "RACE_SECONDS", 60.0)
+    monkeypatch.setattr(calls, "RACE_GROWTH_BYTES", 2**25)
+    monkeypatch.setattr(calls, "RACE_RUNS", range(4, 50))
+    kept, spec = [], OpSpec(declared(shape="n"), reference=lambda x: x)
+    result = judged(spec, leaking, checks=["values.threads"])["values.threads"].result
+    assert result.status == "passed"
+    assert len(kept) < 25 * result.cases
 
 
 def test_a_refusal_while_a_case_is_drawn_does_not_end_the_check(monkeypatch):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+import psutil
 import tensorflow as tf
 
 from opdock.extend.testing import numbers
@@ -41,6 +42,8 @@ RACE_SECONDS = 0.4
 """Threads seldom meet, so a quick call is repeated for this long."""
 RACE_SECONDS_OF_TENSORFLOW = 0.01
 """Its hundreds of kernels would take minutes otherwise."""
+RACE_GROWTH_BYTES = 200 * 2**20
+"""TensorFlow's tape never frees the gradient that reaches a sum of two tensors of one shape."""
 
 
 def repeated(subject: Subject, case: Case) -> None:
@@ -158,8 +161,11 @@ def _judge_each_outcome(
     seconds = RACE_SECONDS_OF_TENSORFLOW if subject.is_stock else own_seconds
     content = _content(first)
     end = time.monotonic() + seconds * (3 if subject.budget.is_ample else 1)
+    process = psutil.Process()
+    most_memory = process.memory_info().rss + RACE_GROWTH_BYTES
     for run in range(1, RACE_RUNS.stop):
-        if run >= RACE_RUNS.start and time.monotonic() > end:
+        is_spent = time.monotonic() > end or process.memory_info().rss > most_memory
+        if run >= RACE_RUNS.start and is_spent:
             break
         got = eager(feed.anew() if feed.variables else feed, upstream)
         if _content(got) != content:
