@@ -79,9 +79,21 @@ def of_a_rewrite(
     )
 
 
+def of_grappler(
+    reason: str, shown: Example, when: Callable[[Piece], object], **facts: Any
+) -> ExpectedFailure:
+    """A rewrite that TensorFlow makes for every device. A vendor's own of that kind still fails."""
+
+    def holds(piece: Piece) -> object:
+        return piece.stage.startswith("Grappler") and when(piece)
+
+    return of_a_rewrite("native", reason, shown, holds, backend="*", **facts)
+
+
 def of_one_op(kernel: str, ops: str, reason: str, shown: Example, **facts: Any) -> ExpectedFailure:
     """`facts` are fields of `ExpectedFailure`. With a `message`, the failure is an error."""
+    facts.setdefault("backend", "cpu")
     facts.setdefault("failure", "error" if "message" in facts else "value")
     if "value" in facts["failure"]:
         facts.setdefault("max_error", math.inf)
-    return ExpectedFailure(ops, kernel, CHECK, reason, backend="cpu", examples=[shown], **facts)
+    return ExpectedFailure(ops, kernel, CHECK, reason, examples=[shown], **facts)

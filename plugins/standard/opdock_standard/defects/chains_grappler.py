@@ -10,13 +10,15 @@ from opdock_standard.chains.records import (
     constant_of,
     example,
     of_a_rewrite,
+    of_grappler,
     of_one_op,
     operand_of,
     ramp,
 )
-from opdock_standard.defects import Values
+from opdock_standard.defects import EVERY_BACKEND, Values
 
 _with_onednn = functools.partial(of_a_rewrite, "native", environment={"onednn": "on"})
+_everywhere_with_onednn = functools.partial(of_grappler, environment={"onednn": "on"})
 _REMAPPING = "Grappler's remapping"
 _LAYER_NORM = (
     "(lambda m: tf.nn.batch_normalization(x, m, tf.reduce_mean(tf.square(x - m), [-1], True), "
@@ -71,6 +73,7 @@ DEFECTS = [
         "Grappler turns a power into a square or a root, also if the exponent has a larger shape.",
         example("x ** [[2.0, 2.0]]", x=[3]),
         when=_is_enlarged_by_a_uniform_exponent,
+        backend=EVERY_BACKEND,
         failure="shape",
     ),
     _with_onednn(
@@ -89,14 +92,13 @@ DEFECTS = [
         _has_a_bias_with_leading_axes,
         failure="shape error",
     ),
-    of_a_rewrite(
-        "native",
+    of_grappler(
         "Grappler moves a rising function past Max, keeps its old shape, and drops a broadcast.",
         example("tf.broadcast_to(tf.reduce_max(tf.sqrt(x), 1, True), [2, 2])", x=ramp(2, 2) + 3),
         _broadcasts_a_moved_extreme,
         failure="shape",
     ),
-    _with_onednn(
+    _everywhere_with_onednn(
         "Grappler takes max(x, a * x) for a leaky ReLU also if a is above 1.",
         example("tf.maximum(x, 3 * x)", x=[-1, 2]),
         _has_a_steep_slope,
@@ -118,11 +120,12 @@ DEFECTS = [
         # Several threads may abort at once.
         message="could not create a primitive descriptor|terminate called recursively",
     ),
-    _with_onednn(
-        "Grappler fuses a layer norm whose scale or offset is no vector, and the fused op raises.",
+    _everywhere_with_onednn(
+        "Grappler fuses a layer norm into an op that takes only a CPU, and only vectors for the "
+        "scale and the offset.",
         example(_LAYER_NORM.format(scale=1.5, axis=2), x=ramp(1, 3, 2)),
         _is_a_layer_norm,
-        message="(scale|offset) must be 1D",
+        message="(scale|offset) must be 1D|No registered '_Mkl",
     ),
     _with_onednn(
         "Grappler's fused layer norm takes 0.001 for its epsilon, whatever the graph has.",

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from opdock import Symptom
+from opdock import ExpectedFailure, Symptom
 from opdock_standard.chains.records import (
     SUMS,
     Piece,
     constant_of,
     example,
     of_a_rewrite,
+    of_grappler,
     of_one_op,
     operand_of,
     ramp,
@@ -56,9 +57,15 @@ def _subtracts_like_terms(piece: Piece) -> bool:
     return piece.has_only(SUMS) and bool(cancels.any())
 
 
+def _of_a_rewrite(kernel: str, *record: Any, **facts: Any) -> ExpectedFailure:
+    if kernel == "native":
+        return of_grappler(*record, **facts)
+    return of_a_rewrite(kernel, *record, **facts)
+
+
 DEFECTS = [
     *(
-        of_a_rewrite(
+        _of_a_rewrite(
             kernel,
             "Grappler adds a constant to one of two terms before they cancel, and loses digits.",
             example("0.3 - (x - y)", x=[1e6], y=[1e6]),
@@ -68,7 +75,7 @@ DEFECTS = [
         for kernel in ("native", "onnxruntime")
     ),
     *(
-        of_a_rewrite(
+        _of_a_rewrite(
             kernel,
             "The constants of two sums are added first, so a small one that guards a pole is lost.",
             example(f"1 / (({difference}) + 1e-10)", x=[0.5, 1]),
@@ -82,7 +89,7 @@ DEFECTS = [
         )
     ),
     *(
-        of_a_rewrite(
+        _of_a_rewrite(
             kernel,
             "Grappler moves a constant of several axes into a BiasAdd, whose bias it does not fit.",
             example(
