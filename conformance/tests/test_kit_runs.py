@@ -5,6 +5,7 @@ Most runs start in this process, so that they share one import of TensorFlow for
 
 import importlib
 import json
+import os
 import re
 import runpy
 import signal
@@ -412,6 +413,16 @@ def test_a_slow_reference_is_no_hang_of_the_kernel():
     with pytest.raises(ConformanceError, match="in the reference, and not in the kernel") as raised:
         check_kernel(kernel, spec, check="values$", timeout=1, jobs=1)
     assert [(r.status, r.kit_error) for r in raised.value.report.results] == [("failed", True)]
+
+
+def test_a_death_after_the_kernel_accepted_a_mistake_is_the_kernels():
+    def reference(x, y):
+        return x + y if x.shape == y.shape else os.abort()
+
+    spec = opdock.OpSpec("AddV2", reference=reference, samples=[{"x": [1.0, 2.0], "y": [3.0, 4.0]}])
+    with pytest.raises(ConformanceError) as raised:
+        check_kernel(opdock.Kernel.native("AddV2"), spec, check="inputs.raw", jobs=1)
+    assert [(r.status, r.kit_error) for r in raised.value.report.results] == [("crashed", False)]
 
 
 def test_only_the_scripts_hold_a_local_kernel_and_large_inputs(tmp_path, capfd):

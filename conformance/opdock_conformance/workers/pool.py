@@ -117,7 +117,9 @@ class Pool:
             failed = progress.unshrunk.result
             both = f"{failed.message}\nIt is not shrunk, since a smaller case crashed: {message}"
             return replace(progress.unshrunk, result=failed.changed(message=both, seconds=seconds))
-        if lost.was_in_the_reference:
+        # A kernel that accepts a mistake may damage the heap, and the next code to use that dies.
+        is_after_a_mistake = progress.case is not None and progress.case.mistake is not None
+        if lost.was_in_the_reference and (lost.passed_a_limit or not is_after_a_mistake):
             message = f"in the reference, and not in the kernel, {message}"
             failed = Result.of(assignment.task, "failed", message, kit_error=True, seconds=seconds)
             return Evidence(failed, progress.case)
