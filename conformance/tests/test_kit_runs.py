@@ -415,14 +415,15 @@ def test_a_slow_reference_is_no_hang_of_the_kernel():
     assert [(r.status, r.kit_error) for r in raised.value.report.results] == [("failed", True)]
 
 
-def test_a_death_after_the_kernel_accepted_a_mistake_is_the_kernels():
+def test_a_death_after_the_kernel_accepted_a_mistake_is_the_kernels(plugin_of):
     def reference(x, y):
         return x + y if x.shape == y.shape else os.abort()
 
     spec = opdock.OpSpec("AddV2", reference=reference, samples=[{"x": [1.0, 2.0], "y": [3.0, 4.0]}])
-    with pytest.raises(ConformanceError) as raised:
-        check_kernel(opdock.Kernel.native("AddV2"), spec, check="inputs.raw", jobs=1)
-    assert [(r.status, r.kit_error) for r in raised.value.report.results] == [("crashed", False)]
+    plugins = [plugin_of(specs=[spec])]
+    report = conform(plugin="Plugin", extra_plugins=plugins, check="inputs.raw", jobs=1)
+    ran = [result for result in report.results if result.status != "skipped"]
+    assert [(result.status, result.kit_error) for result in ran] == [("crashed", False)]
 
 
 def test_only_the_scripts_hold_a_local_kernel_and_large_inputs(tmp_path, capfd):
