@@ -61,20 +61,23 @@ class _Compiled:
         refusals: dict[str, str] = {}  # By device, since XLA would take as long to refuse again.
 
         def call(*arguments: Any) -> Any:
-            device = tf.identity(0.0).device
-            if device not in refusals:
+            if not refusals or _current_device() not in refusals:
                 try:
                     return function(*arguments)
                 except tf.errors.OpError as error:
                     if not is_refusal(error):
                         raise
-                    refusals[device] = cause_of(error.message)
-            raise unsupported(self._call.op, "xla", refusals[device])
+                    refusals[_current_device()] = cause_of(error.message)
+            raise unsupported(self._call.op, "xla", refusals[_current_device()])
 
         return call
 
 
 _compiled = functools.lru_cache(MAX_CACHED)(_Compiled)
+
+
+def _current_device() -> str:
+    return str(tf.identity(0.0).device)
 
 
 def cause_of(message: str) -> str:
