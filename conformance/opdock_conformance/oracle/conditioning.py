@@ -13,6 +13,7 @@ from opdock import Array
 from opdock.extend.testing import numbers
 from opdock_conformance.oracle.failures import KitError
 from opdock_conformance.oracle.reference import NUDGES, Oracle
+from opdock_conformance.oracle.ulps import working_epsilon
 
 ROUNDINGS = 4
 MOVE_FACTOR = 2.0
@@ -55,7 +56,7 @@ def magnified_rounding(oracle: Oracle, dtype: str) -> float:
     if oracle.case.request.values not in ("large", "rows"):
         return 0.0
     sizes = sorted(max(_largest(array), 1.0) for array in oracle.inexact_inputs.values())
-    return min(numbers.epsilon(dtype), numbers.epsilon("float32")) / 2 * math.prod(sizes[-2:])
+    return working_epsilon(dtype) / 2 * math.prod(sizes[-2:])
 
 
 def zero_settings(oracle: Oracle) -> dict[str, Array]:

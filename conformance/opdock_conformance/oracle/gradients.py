@@ -20,7 +20,7 @@ from opdock.extend.testing import Mismatch, numbers
 from opdock_conformance.oracle.arrays import Observation, gradient_label, tensor_name
 from opdock_conformance.oracle.failures import Failure, KitError
 from opdock_conformance.oracle.reference import NUDGES, Oracle
-from opdock_conformance.oracle.ulps import unit_at
+from opdock_conformance.oracle.ulps import unit_at, working_epsilon
 
 STEP = 1e-6
 COARSE_STEP = 1e-4
@@ -199,8 +199,10 @@ class TrueGradient:
         """A backward pass may subtract two sums over the results that the element reaches.
 
         A softmax's does, and what is left may be 0, so that no slope shows how large they were.
-        A NaN shows which results it reaches. A kernel can make such sums in float32 at least.
+        A NaN shows which results it reaches.
         """
+        if sum(upstream.size for upstream in self._upstream.values()) <= LONG_SUM:
+            return 0.0
         try:
             spoilt = self.moved(np.where(self.unit(index), np.nan, 0), {})
         except KitError:
@@ -211,7 +213,7 @@ class TrueGradient:
             is_reached = np.isnan(np.ma.filled(spoilt[label], 0)) & np.isfinite(centre)
             sizes.append(np.abs(upstream[is_reached] * centre[is_reached]))
         terms = np.concatenate(sizes)
-        epsilon = min(numbers.epsilon(self._dtype), numbers.epsilon("float32"))
+        epsilon = working_epsilon(self._dtype)
         return SUM_ROUNDINGS * epsilon * float(terms.sum()) if terms.size > LONG_SUM else 0.0
 
     def _is_unspecified_nearby(self, index: int) -> bool:

@@ -19,7 +19,7 @@ from opdock_conformance.oracle.conditioning import (
 )
 from opdock_conformance.oracle.failures import Failure, KitError, raise_first
 from opdock_conformance.oracle.reference import Oracle
-from opdock_conformance.oracle.ulps import is_lenient, worst_ulps
+from opdock_conformance.oracle.ulps import is_lenient, working_epsilon, worst_ulps
 
 MAX_SLACK = 8.0
 """Slack adds at most this many times the allowed error, and in 16 bits at most once."""
@@ -134,7 +134,7 @@ def _rounded_inputs(oracle: Oracle, label: str, comparison: Comparison) -> Obser
 def _rounding_of(moved: Observation, oracle: Oracle, dtype: str, comparison: Comparison) -> float:
     """A right kernel converts an integer to float32 at least, whatever its results' dtype is."""
     floats = [oracle.inputs[name].dtype for name in moved if name in oracle.inexact_inputs]
-    of_integers = min(numbers.epsilon(dtype), numbers.epsilon("float32"))
+    of_integers = working_epsilon(dtype)
     declared = comparison.tolerance if isinstance(comparison, Close) else None
     return max(*map(numbers.epsilon, floats), of_integers, declared.rtol / 16 if declared else 0)
 

@@ -46,3 +46,8 @@ def worst_ulps(got: Array, expected: Array, is_elementwise: bool, is_open: Array
         may_be_worst = relative >= relative.max() / 2
         worst = (errors[may_be_worst] / unit_at(size[may_be_worst], dtype)).max()
     return min(float(worst), MAX_ULPS)
+
+
+def working_epsilon(dtype: str) -> float:
+    """The rounding of a right kernel's inner values, which it can hold in float32 at least."""
+    return min(numbers.epsilon(dtype), numbers.epsilon("float32"))
