@@ -185,6 +185,19 @@ def test_slicing_and_arithmetic(tmp_path):
     assert_ports(model, [normal(2, 4, 3), normal(2, 4, 3)], tmp_path)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
+def test_arithmetic_on_integers_is_exact_and_keeps_its_dtype(tmp_path, dtype):
+    x = old.Input((4, 3), dtype=dtype)
+    outputs = [tf.reduce_mean(x, 1), tf.reduce_sum(x, 1), tf.reduce_prod(x, 2), x % 7, x / 3]
+    if np.dtype(dtype).itemsize > 1:  # TensorFlow has no product of narrower matrices.
+        outputs += [tf.matmul(x, x, transpose_b=True), x @ np.full((3, 2), 3, dtype)]
+    model, limits = old.Model(x, outputs), np.iinfo(dtype)
+    values = RNG.integers(max(limits.min, -(2**55)), min(limits.max, 2**55), (2, 4, 3), dtype)
+    ported = assert_ports(model, values, tmp_path)
+    for actual, desired in zip(ported(values), model(values), strict=True):
+        np.testing.assert_array_equal(actual, desired, strict=True)
+
+
 def test_the_op_layers_of_tensorflow_2_0(tmp_path):
     from tf_keras.src.engine.base_layer import TensorFlowOpLayer
 

@@ -15,10 +15,18 @@ from opdock_cudnn.keras2.connections import LayerCall, tensors_of, unmasked
 from opdock_cudnn.keras2.saved_files import Config, settings_of
 
 
+def _dtype_of(*values: Any) -> str:
+    return str(next(value.dtype for value in values if isinstance(value, keras.KerasTensor)))
+
+
 def _operands(*values: Any) -> list[Any]:
     """Gives lists of numbers the dtype of the tensor beside them, as TensorFlow does."""
-    dtype = next(value.dtype for value in values if isinstance(value, keras.KerasTensor))
-    return [np.asarray(v, dtype) if isinstance(v, list | tuple) else v for v in values]
+    return [np.asarray(v, _dtype_of(*values)) if isinstance(v, list | tuple) else v for v in values]
+
+
+def _in_dtype(dtype: str, result: Any) -> Any:
+    """Keras widens narrow integers, where TensorFlow lets them wrap."""
+    return ops.cast(result, dtype) if keras.backend.is_int_dtype(dtype) else result
 
 
 def _binary(op: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -35,12 +43,32 @@ def _unary(op: Callable[[Any], Any]) -> Callable[..., Any]:
 
 
 def _reduction(op: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, axis=None, keepdims=False: op(x, axis=axis, keepdims=keepdims)
+    return lambda x, axis=None, keepdims=False: _in_dtype(x.dtype, op(x, axis, keepdims))
+
+
+def _mean(x: Any, axis: Any, keepdims: bool) -> Any:
+    """TensorFlow's mean of integers is an integer, rounded towards zero."""
+    if not keras.backend.is_int_dtype(x.dtype):
+        return ops.mean(x, axis, keepdims)
+    wide = ops.cast(x, "int64")
+    total, count = (ops.sum(terms, axis, keepdims) for terms in (wide, ops.ones_like(wide)))
+    return ops.sign(total) * (ops.abs(total) // count)
+
+
+def _divide(x: Any, y: Any) -> Any:
+    """TensorFlow divides int32 in float64, and Keras in float32."""
+    if _dtype_of(x, y) in ("int32", "uint32"):
+        x, y = (ops.cast(v, "float64") if isinstance(v, keras.KerasTensor) else v for v in (x, y))
+    return ops.divide(x, y)
 
 
 def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
     a, b = _operands(a, b)
-    return ops.matmul(_swapped(a) if transpose_a else a, _swapped(b) if transpose_b else b)
+    a, b = _swapped(a) if transpose_a else a, _swapped(b) if transpose_b else b
+    if not keras.backend.is_int_dtype(dtype := _dtype_of(a, b)):
+        return ops.matmul(a, b)
+    # Keras would multiply them as floats, which lose digits.
+    return _in_dtype(dtype, ops.sum(ops.multiply(a[..., None], b[..., None, :, :]), axis=-2))
 
 
 def _swapped(matrices: Any) -> Any:
@@ -95,9 +123,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": _binary(ops.add),
     "subtract": _binary(ops.subtract),
     "multiply": _binary(ops.multiply),
-    "truediv": _binary(ops.divide),
+    "truediv": _binary(_divide),
     "floor_div": _binary(ops.floor_divide),
-    "floormod": _binary(ops.mod),
+    "floormod": _binary(lambda x, y: _in_dtype(_dtype_of(x, y), ops.mod(x, y))),
     "pow": _binary(ops.power),
     "maximum": _binary(ops.maximum),
     "minimum": _binary(ops.minimum),
@@ -119,8 +147,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     },
     **{
         f"reduce_{name}": _reduction(getattr(ops, name))
-        for name in ("sum", "mean", "max", "min", "prod", "any", "all")
+        for name in ("sum", "max", "min", "prod", "any", "all")
     },
+    "reduce_mean": _reduction(_mean),
     "identity": lambda x: x,
     "softmax": lambda x, axis=-1: ops.softmax(x, axis),
     "l2_normalize": _l2_normalize,
