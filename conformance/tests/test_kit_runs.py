@@ -29,6 +29,7 @@ from opdock_conformance.errors import UsageError
 from opdock_conformance.options import Options, flags
 from opdock_conformance.runner import Run
 from opdock_conformance.workers import process
+from opdock_conformance.workers.output import last_lines
 from opdock_conformance.workers.pool import Pool
 
 PLUGIN = """
@@ -223,9 +224,16 @@ def test_a_crash_says_how_the_worker_died(finished):
     assert all(len(messages[kernel]) < 1500 and "\0" not in messages[kernel] for kernel in CRASHING)
 
 
+def test_a_long_output_is_cut_between_lines():
+    lines = [f"line {number} " + "x" * 70 for number in range(100)]
+    shown = last_lines("\n".join(lines).encode()).splitlines()
+    assert 5 < len(shown) < 100 and shown == lines[-len(shown) :]
+
+
 def test_a_kernel_that_hangs_is_stopped(acme):
     (result,) = conform(kernel="hangs", check="values$", device="cpu", timeout=1, jobs=1).results
     assert result.status == "crashed" and "hung" in result.message
+    assert result.seconds > 1  # The lost worker's time counts.
 
 
 def test_a_failure_is_shrunk_to_the_smallest_case(finished):

@@ -40,4 +40,5 @@ def last_lines(output: bytes) -> str:
     text = "\n".join(lines)
     if report := _SANITIZER_REPORT.search(text):  # It starts with the cause and ends with a legend.
         return text[report.start() :][:SHOWN_CHARACTERS]
-    return text[-SHOWN_CHARACTERS:]
+    end = text[-SHOWN_CHARACTERS:]
+    return end if end == text else end.split("\n", 1)[-1]  # Without the line that was cut.

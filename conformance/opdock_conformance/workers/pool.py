@@ -25,6 +25,10 @@ class _Job:
     assignment: Assignment
     started: float = field(default_factory=time.monotonic)
 
+    @property
+    def seconds(self) -> float:
+        return round(time.monotonic() - self.started, 3)
+
 
 class Pool:
     """Workers are known by their number, and start when they are first needed."""
@@ -107,12 +111,14 @@ class Pool:
 
         if evidence.spoils_worker or worker.has_grown():
             self._dismiss(number)
+        if job.assignment.crashes:  # This worker knows nothing of the time that the lost ones took.
+            return replace(evidence, result=evidence.result.changed(seconds=job.seconds))
         return evidence
 
     def _after_crash(self, number: int, job: _Job, lost: WorkerLost) -> Evidence | None:
         """The evidence of a crash, or None if a new worker is to say whether it was expected."""
         assignment, progress, message = job.assignment, lost.progress, str(lost)
-        seconds = round(time.monotonic() - job.started, 3)
+        seconds = job.seconds
         if progress.unshrunk:
             failed = progress.unshrunk.result
             both = f"{failed.message}\nIt is not shrunk, since a smaller case crashed: {message}"
