@@ -160,7 +160,7 @@ def _judge_each_outcome(
     own_seconds = RACE_SECONDS * subject.spec.effort**2
     seconds = RACE_SECONDS_OF_TENSORFLOW if subject.is_stock else own_seconds
     content = _content(first)
-    end = time.monotonic() + seconds * (3 if subject.budget.is_ample else 1)
+    end = time.monotonic() + seconds
     process = psutil.Process()
     most_memory = process.memory_info().rss + RACE_GROWTH_BYTES
     for run in range(1, RACE_RUNS.stop):

@@ -74,7 +74,7 @@ class TaskLister:
             skip = {"skipped_because": reason, "unsupported": True}
 
         subject = self._subjects.subject(kernel, variant, site.device or "")
-        examples = [example for example, _ in self._known.examples(kernel.op_name)]
+        examples = [e for e, _ in self._known.examples(kernel.op_name) if e.dtype == variant.dtype]
         for check in checks_for(subject).values():
             if check.reaches(subject) or any(is_for(e, subject, check) for e in examples):
                 alone = check.seeks_races and not (subject.is_stock or kernel.is_wrapper)

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -42,6 +42,8 @@ _CASES = {
     "steps": _Row((4, 1, 1), (1, 1, 1)),
 }
 _AMPLE_FACTOR = 3
+_COSTLY = ("threads", "large gradients", "pairs of gradient sizes")
+"""Each of their cases is large and runs many times, so only the first dtype gets more of them."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,13 @@ class Budget:
         """Whether they get several times the quick profile's cases, in traced checks too."""
         return self.is_full and self.standing == Standing.FIRST_DTYPE and self.is_thorough
 
+    def for_cases_of(self, purpose: str) -> "Budget":
+        stays_quick = purpose in _COSTLY and self.standing > Standing.FIRST_DTYPE
+        return replace(self, is_full=False) if stays_quick else self
+
     def count(self, purpose: str) -> int:
-        row = _CASES[purpose]
-        count = (row.on_a_runtime if self.is_runtime else row.usual)[self._row_index]
+        row, index = _CASES[purpose], self.for_cases_of(purpose)._row_index
+        count = (row.on_a_runtime if self.is_runtime else row.usual)[index]
         return math.ceil(count * self.effort * (_AMPLE_FACTOR if self.is_ample else 1))
 
     @property

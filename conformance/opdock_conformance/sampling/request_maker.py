@@ -21,8 +21,8 @@ VECTOR_SIZES = (8, 16, 32, 64, 128, 256)
 """Multiples of the vector widths and block sizes in use. Cases get them, and their neighbours."""
 MANY_VALUES = 131
 """An axis that gives many pairs of values, and a vector loop with a tail."""
-THREADED_ELEMENTS = 200_000
-"""Enough for a kernel to divide its work among threads."""
+THREADED_ELEMENTS = 220_000
+"""TensorFlow's thread pool divides work from 210,000 cycles on, and an element costs at least 1."""
 MODEST_RANK = 4
 """For cases with a large size, and for gradients, whose reference runs many times."""
 
@@ -188,7 +188,7 @@ class RequestMaker:
         That round sets each size of one call with the default attributes. Later calls are random.
         """
         count = self.budget.count(purpose)
-        if self.budget.is_thorough and not self.budget.is_runtime:
+        if self.budget.for_cases_of(purpose).is_thorough and not self.budget.is_runtime:
             (first,) = self._with_attrs(f"first {purpose}", [self._defaults], max_rank)
             sizes = self.size_count(first)
             yield from ((True, first, number) for number in reversed(range(sizes)))

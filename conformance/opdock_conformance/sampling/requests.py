@@ -192,7 +192,7 @@ class Requests(RequestMaker):
         yield from self.given()
         yield from self._around_widths("large gradients", rounds=1)
         yield from self._two_large_sizes("pairs of gradient sizes")
-        for request in itertools.islice(self.long(), None if self.budget.is_full else 1):
+        for request in itertools.islice(self.long(), None if self.budget.is_ample else 1):
             yield replace(request, values="ordinary")  # The others have poles, with no slope.
 
     def derivatives(self) -> Iterator[Request]:
