@@ -230,6 +230,11 @@ def test_a_long_output_is_cut_between_lines():
     assert 5 < len(shown) < 100 and shown == lines[-len(shown) :]
 
 
+def test_a_long_stack_does_not_hide_the_check_that_failed():
+    output = "F0000 00:00:17.1 83 tensor.h:887] Check failed: a == b\n" + "  @ 0x7f frame\n" * 200
+    assert last_lines(output.encode()).startswith("tensor.h:887] Check failed: a == b\n")
+
+
 def test_a_kernel_that_hangs_is_stopped(acme):
     (result,) = conform(kernel="hangs", check="values$", device="cpu", timeout=1, jobs=1).results
     assert result.status == "crashed" and "hung" in result.message

@@ -7,7 +7,8 @@ import threading
 KEPT_BYTES = 2**16
 SHOWN_CHARACTERS = 1200
 _NOISE = ("opdock_conformance", "/opdock/", "<frozen", "Current thread 0x", "Stack (most")
-_SANITIZER_REPORT = re.compile(r"(ERROR|WARNING): \w+Sanitizer")
+_REPORT = re.compile(r"(ERROR|WARNING): \w+Sanitizer|\S+\] Check failed")
+"""A sanitizer's report and a failed CHECK start with the cause, and go on with a long stack."""
 
 
 class OutputTail:
@@ -38,7 +39,7 @@ def last_lines(output: bytes) -> str:
     text = output.decode(errors="backslashreplace").partition("\nExtension modules:")[0]
     lines = [line for line in text.splitlines() if line and not any(n in line for n in _NOISE)]
     text = "\n".join(lines)
-    if report := _SANITIZER_REPORT.search(text):  # It starts with the cause and ends with a legend.
+    if report := _REPORT.search(text):
         return text[report.start() :][:SHOWN_CHARACTERS]
     end = text[-SHOWN_CHARACTERS:]
     return end if end == text else end.split("\n", 1)[-1]  # Without the line that was cut.
