@@ -345,6 +345,30 @@ def test_at_a_kink_any_slope_between_the_two_sides_is_right(slope, is_right):
     assert (not failing(spec, relu, checks=["gradients.activations"])) == is_right
 
 
+@pytest.mark.parametrize(("factor", "is_right"), [(1, True), (2, False)])
+def test_each_result_may_be_on_either_side_of_its_own_near_tie(factor, is_right):
+    near_ties = {"x": [1.0, *[1 + 2**-7] * 8]}
+    spec = OpSpec(declared(), reference=lambda x: np.maximum(x, x[0]), samples=[near_ties])
+
+    def all_to_the_first(x, upstream):
+        return tf.pad(factor * tf.reduce_sum(upstream, keepdims=True), [[0, len(x) - 1]])
+
+    kernel = with_gradient(lambda x: tf.maximum(x, x[0]), all_to_the_first)
+    assert (not failing(spec, kernel, "bfloat16", checks=["gradients.y"])) == is_right
+
+
+@pytest.mark.parametrize("is_specified", [False, True])
+def test_a_gradient_may_be_nan_where_an_unspecified_result_is(is_specified):
+    def reference(x):
+        return np.ma.masked_where((abs(x) > 50) & (not is_specified), x)
+
+    def lost_past_50(x):
+        return x * tf.where(abs(x) > 50, np.nan, 1.0)
+
+    spec = OpSpec(declared(), reference=reference)
+    assert bool(failing(spec, lost_past_50, checks=["gradients.rows"])) == is_specified
+
+
 # Samples.
 
 

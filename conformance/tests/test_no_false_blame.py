@@ -152,3 +152,9 @@ def test_a_rate_of_zero_may_cancel_the_old_average(factor, is_right):
     assert abs(got["var"] - oracle.expected["var"]) > 1e-5
     with contextlib.nullcontext() if is_right else pytest.raises(Failure):
         check_results(oracle, {**got, "var": got["var"] * np.float32(factor)})
+
+
+def test_the_order_of_updates_is_judged_in_a_dtype_that_cannot_be_added(examine):
+    options = {"op": "AssignVariableOp", "dtype": "qint8", "check": "state.order"}
+    (evidence,) = examine(opdock.Registry(["standard"]), profile="full", **options)
+    assert evidence.result.status == "passed"

@@ -155,7 +155,7 @@ def keeps_order(subject: Subject, case: Case) -> None:
         }
         first, value = next(iter(start.items()))
         # A value that the variable has not held yet, so that any stale read shows.
-        feed.variables[first].assign(value + value if value.dtype.is_numeric else value)
+        feed.variables[first].assign(value + value if _can_be_added(value.dtype) else value)
         feed.call(tensors)
         return reads
 
@@ -164,3 +164,7 @@ def keeps_order(subject: Subject, case: Case) -> None:
     got = traced.observe(tf.function(lambda tensors: program(traced, tensors), autograph=False))
     with saying("inside a tf.function, {}"):
         compare_all(got, expected, functools.partial(values.between_modes, subject))
+
+
+def _can_be_added(dtype: tf.DType) -> bool:
+    return bool(dtype.is_numeric and not dtype.is_quantized and "float8" not in dtype.name)

@@ -192,8 +192,20 @@ class TrueGradient:
         right = self._loss_changes(self.moved(STEP * unit, {}), self._centre) / STEP
         left = self._loss_changes(self._centre, self.moved(-STEP * unit, {})) / STEP
         slopes = [float(np.minimum(left, right).sum()), float(np.maximum(left, right).sum())]
-        slopes += [self.slope(unit, self.oracle.nudged(trial)) for trial in range(NUDGES)]
+        nearby = [*map(self.oracle.nudged, range(NUDGES)), *self._apart_from_the_others(unit)]
+        terms = np.array([self._slope_terms(unit, at) for at in nearby])
+        # Each result that it may or may not reach has a kink of its own, and any mix is right.
+        has_a_kink = (terms == 0).any(axis=0)
+        steady, switching = terms[:NUDGES, ~has_a_kink].sum(axis=1), terms[:, has_a_kink]
+        slopes.append(float(steady.min() + switching.min(axis=0).sum()))
+        slopes.append(float(steady.max() + switching.max(axis=0).sum()))
         return min(slopes), max(slopes)
+
+    def _apart_from_the_others(self, unit: Array) -> list[Observation]:
+        """The input, rounded so that the element wins all of its near ties, and loses them."""
+        signs = (2 * unit - 1).view(self._input.dtype).reshape(self._input.shape)
+        rounding = signs * numbers.epsilon(self._dtype) * np.abs(self._input)
+        return [{self._label: np.asarray(self._input + side * rounding)} for side in (1, -1)]
 
     def _rounding_of_long_sums(self, index: int) -> float:
         """A backward pass may subtract two sums over the results that the element reaches.
