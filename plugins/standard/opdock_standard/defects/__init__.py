@@ -81,7 +81,8 @@ def stalled_sum(
 
     def max_error(symptom: Symptom) -> float:
         attrs = symptom.attrs
-        summed_in = dtype or attrs.get("T") or attrs.get("Tparams") or attrs["dtype"]
+        main = (attrs[name] for name in ("T", "Tparams", "Tvalues", "dtype") if name in attrs)
+        summed_in = dtype or next(main)
         drift = terms(attrs, symptom.inputs) * numbers.epsilon(summed_in) / 2
         return max(drift / (1 + drift), 2 * symptom.tolerance)
 

@@ -7,7 +7,14 @@ from collections.abc import Callable
 import numpy as np
 
 from opdock import Example
-from opdock_standard.defects import EVERY_BACKEND, Values, defect, examples, only
+from opdock_standard.defects import (
+    EVERY_BACKEND,
+    NEARS_FLOAT16_OVERFLOW,
+    Values,
+    defect,
+    examples,
+    only,
+)
 
 FORWARD, SECOND = "gradients.forward_mode", "gradients.second_order"
 
@@ -22,6 +29,12 @@ def has_a_zero(name: str) -> Callable[[Values, Values], bool]:
 def _has_an_empty_segment(_: Values, inputs: Values) -> bool:
     ids = inputs["segment_ids"]
     return bool(np.unique(ids[ids >= 0]).size < inputs.get("num_segments", ids.max(initial=-1) + 1))
+
+
+def _has_a_small_channel_or_spread(_: Values, inputs: Values) -> bool:
+    images = inputs["images"].astype(float)
+    sizes = np.append(images, np.ptp(images, axis=-1))
+    return bool(((sizes > 0) & (sizes**4 * NEARS_FLOAT16_OVERFLOW < 1)).any())
 
 
 _WITH_A_ZERO = {"data": [0, 2], "segment_ids": [0, 0]}
@@ -72,6 +85,22 @@ DEFECTS = [
         tensor="gradient.x",
         max_error=math.inf,
         examples=[Example({"x": [0, 0], "axis": 0}, check=SECOND)],
+    ),
+    *(
+        _defect(
+            op,
+            f"Its gradient calls {called}, whose own gradient is wrong for complex numbers.",
+            checks=SECOND,
+            dtypes="complex64 complex128",
+            failure="value",
+            tensor="gradient.input",
+            max_error=math.inf,
+            examples=[Example(arguments, dtype="complex64", check=SECOND)],
+        )
+        for op, called, arguments in [
+            ("Prod", "Cumprod", {"input": [1 + 1j, 2j, 3 - 1j], "reduction_indices": 0}),
+            ("MatrixDeterminant", "Svd", {"input": [[1 + 1j, 2], [3, 5 - 2j]]}),
+        ]
     ),
     _defect(
         "SegmentProd",
@@ -130,6 +159,16 @@ DEFECTS = [
         failure="value",
         max_error=math.inf,
         examples=[Example({"images": [0, 0.5, 1]}, check="gradients.output")],
+    ),
+    _defect(
+        "RGBToHSV",
+        "Its second derivative takes the fourth power of a channel's inverse, or of a spread's, "
+        "which overflows below a sixteenth.",
+        checks=SECOND,
+        dtypes="float16",
+        when=_has_a_small_channel_or_spread,
+        failure="nan infinity",
+        examples=[Example({"images": [0.03, 0.8, 0.4]}, dtype="float16", check=SECOND)],
     ),
     _defect(
         "ResizeBilinear",

@@ -82,7 +82,7 @@ def _has_extreme_part(attrs: Values, inputs: Values) -> bool:
 
 
 def _exponential_nears_overflow(attrs: Values, inputs: Values) -> bool:
-    return bool(inputs["x"].real > math.log(numbers.float_format(attrs["T"]).largest) - 1.5)
+    return bool(np.any(inputs["x"].real > math.log(numbers.float_format(attrs["T"]).largest) - 1.5))
 
 
 def _has_large_exponent(_: Values, inputs: Values) -> bool:
@@ -331,7 +331,7 @@ _COMPLEX_FUNCTIONS = [
     defect(
         "Sigmoid",
         "It may give NaN where the exponential of the real part overflows.",
-        checks=VALUES,
+        checks=f"{VALUES} gradients.rows",
         dtypes=COMPLEX,
         failure="nan",
         when=_exponential_nears_overflow,

@@ -36,7 +36,7 @@ def _stalls(
     return defect(
         ops,
         f"{cause} in 16 bits, so a long sum stalls.",
-        checks="gradients.sizes",
+        checks="gradients.sizes gradients.threads",
         dtypes=dtypes,
         tensor=tensor,
         examples=[
@@ -136,6 +136,13 @@ def _one_window(rank: int) -> Values:
 
 _ROWS = np.full((_LONG, 2), 3.0)
 _ZEROS = np.zeros(_LONG, int)
+_DILATION = {
+    "input": np.ones([1, 1, _LONG, 1]),
+    "filter": np.ones([1, 1, 1]),
+    "strides": [1, 1, 1, 1],
+    "rates": [1, 1, 1, 1],
+    "padding": "VALID",
+}
 _CALLS_A_CONVOLUTION = "The gradient calls this op or its gradient kernels, which sum"
 
 DEFECTS = [
@@ -167,13 +174,19 @@ DEFECTS = [
         tensor="gradient.bias",
     ),
     _stalls(
-        "Gather GatherV2 ResourceGather",
+        "Gather GatherV2 ResourceGather RaggedGather",
         "The gradients of a repeated index are summed",
         lambda _, inputs: most_repeats(inputs["indices"].ravel()),
         {
             "Gather": {"params": [1], "indices": _ZEROS},
             "GatherV2": {"params": [1], "indices": _ZEROS, "axis": 0},
             "ResourceGather": {"resource": [1], "indices": _ZEROS},
+            "RaggedGather": {
+                "params_nested_splits": [[0, 1]],
+                "params_dense_values": [1],
+                "indices": _ZEROS,
+                "OUTPUT_RAGGED_RANK": 1,
+            },
         },
     ),
     _stalls(
@@ -200,6 +213,13 @@ DEFECTS = [
         _terms_of_a_convolution,
         _convolutions("Conv2D", 2) | _convolutions("Conv3D", 3, "V2"),
         strict=False,  # The instruction set decides how many terms are summed in float32.
+    ),
+    _stalls(
+        "Dilation2D",
+        "The gradient of the filter is summed over all positions",
+        lambda _, inputs: math.prod(inputs["input"].shape[:-1]),
+        {"": _DILATION},
+        tensor="gradient.filter",
     ),
     _stalls(
         "Einsum",

@@ -1,6 +1,7 @@
 """Defects of the CPU's kernels for matrices, transforms and images."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,11 @@ _OPEN_BAND = (
     "MatrixDiagPartV3's gradient calls that op."
 )
 _FEWEST_ELEMENTS_FOR_THREADS = 900
+_UNLIKE_AXES = {"inputs": [np.ones(0), np.ones(2)], "equation": "a,a->"}
+_BESIDE_AN_EMPTY_AXIS: dict[str, Any] = {
+    "failure": "accepted",
+    "when": lambda _, inputs: any(each.size == 0 for each in inputs["inputs"]),
+}
 _MIXED = {"Tb": "int8", "Tout": "bfloat16"}
 _WHOLE_IMAGE = {"boxes": [[0, 0, 1, 1]], "box_ind": [0]}
 _MANY_BOXES = {"boxes": np.full([10_000, 4], 0.5), "box_ind": np.zeros(10_000, int)}
@@ -104,7 +110,7 @@ DEFECTS = [
     defect(
         "Svd",
         "The gradient uses the imaginary part of the gradient of s, although s is real.",
-        checks="gradients.s gradients.sizes gradients.empty",
+        checks="gradients.s gradients.sizes gradients.empty gradients.threads",
         dtypes="complex64 complex128",
         backend=EVERY_BACKEND,
         failure="value",
@@ -377,10 +383,16 @@ DEFECTS = [
         "The size 0 is taken for unknown, so a label may have it beside another size.",
         checks="inputs.raw",
         environment={"onednn": "off"},
-        when=lambda _, inputs: any(each.size == 0 for each in inputs["inputs"]),
-        failure="accepted",
-        examples=[
-            Example({"inputs": [np.ones(0), np.ones(2)], "equation": "a,a->"}, check="inputs.raw")
-        ],
+        **_BESIDE_AN_EMPTY_AXIS,
+        examples=[Example(_UNLIKE_AXES, check="inputs.raw")],
+    ),
+    defect(
+        "Einsum",
+        "In the dtypes that oneDNN lacks, the size 0 is taken for unknown too.",
+        checks="inputs.raw",
+        dtypes=f"float64 {LOW_PRECISION} complex* *int*",
+        environment={"onednn": "on"},
+        **_BESIDE_AN_EMPTY_AXIS,
+        examples=[Example(_UNLIKE_AXES, dtype="float64", check="inputs.raw")],
     ),
 ]

@@ -50,6 +50,7 @@ def _has_unlike_zeros(_: Values, inputs: Values) -> bool:
 
 
 _NO_PADDING = {"padding": "EXPLICIT", "explicit_paddings": [0] * 10}
+_PADDED_TO_NOTHING = Line([1.0]).arguments("Conv3D") | _NO_PADDING
 _EXPLICIT = "the kernel does not take explicit padding in three dimensions"
 
 DEFECTS = [
@@ -62,6 +63,16 @@ DEFECTS = [
         when=_is_3d,
         failure="shape crash",
         examples=[Example(Line([1.0, 1.0]).arguments("Conv3D") | _NO_PADDING, optional=_EXPLICIT)],
+    ),
+    defect(
+        "Conv",
+        "The shape function refuses explicit padding in three dimensions, which the kernel takes.",
+        checks="shapes.inferred placement.graph modes.*",
+        backend=EVERY_BACKEND,
+        failure="error",
+        raises="ValueError",
+        message="Explicit padding not supported for 3D",
+        examples=[Example(_PADDED_TO_NOTHING, check="shapes.inferred", optional=_EXPLICIT)],
     ),
     defect(
         "Conv",

@@ -7,7 +7,15 @@ import numpy as np
 
 from opdock import Example, Symptom
 from opdock_standard.arithmetic import limits_of
-from opdock_standard.defects import EVERY_CHECK, VALUES, Values, defect, examples, only
+from opdock_standard.defects import (
+    EVERY_BACKEND,
+    EVERY_CHECK,
+    VALUES,
+    Values,
+    defect,
+    examples,
+    only,
+)
 from opdock_standard.levels import per_slice
 
 _LOWEST, _HIGHEST = limits_of("qint32")
@@ -254,11 +262,13 @@ _OF_TENSORFLOW = [
         ],
     ),
     defect(
-        "Dequantize UniformDequantize UniformRequantize",
+        "*",
         "tf.vectorized_map falls back to a loop, which has no kernels for quantized tensors.",
         checks="modes.vectorized",
+        backend=EVERY_BACKEND,
+        dtypes="q*",
         failure="error",
-        message="OpKernel support for NextIteration",
+        message="OpKernel support for (NextIteration|Switch)",
         examples=examples(
             "Dequantize", {**_UNIT_RANGE, "input": 0}, "qint8", check="modes.vectorized"
         ),

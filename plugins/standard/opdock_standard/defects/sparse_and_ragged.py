@@ -37,6 +37,10 @@ def _drift(attrs: Values, inputs: Values) -> float:
     return float(np.max((limits - starts) / deltas * sizes) * epsilon(attrs["T"]) / 2)
 
 
+def _has_a_default_of_fewer_axes(_: Values, inputs: Values) -> bool:
+    return bool(0 < inputs["default_value"].ndim < inputs["values"].ndim - 1)
+
+
 def _has_splits_of_another_rank(_: Values, inputs: Values) -> bool:
     given = inputs.get("rt_nested_splits") or inputs["row_partition_tensors"]
     return bool(given[-1].ndim != 1)
@@ -67,6 +71,22 @@ DEFECTS = [
         strict=False,  # The memory may hold zeros.
     ),
     defect(
+        "SparseSegmentSumGrad SparseSegmentMeanGrad SparseSegmentSqrtNGrad",
+        "tf.vectorized_map takes the last segment id for the last row of grad, and so mixes up "
+        "the batch where grad has more rows.",
+        checks="modes.vectorized",
+        backend=EVERY_BACKEND,
+        when=lambda _, inputs: len(inputs["grad"]) > inputs["segment_ids"].max(initial=-1) + 1,
+        failure="value",
+        max_error=math.inf,
+        examples=[
+            Example(
+                {"grad": [1, 3], "indices": [0], "segment_ids": [0], "output_dim0": 1},
+                check="modes.vectorized",
+            )
+        ],
+    ),
+    defect(
         "SparseSegmentSumWithNumSegments",
         "With no indices, its gradient is uninitialised memory.",
         checks="gradients.empty",
@@ -86,7 +106,7 @@ DEFECTS = [
         "It lines the default's axes up from the left, and so refuses a default that broadcasts.",
         checks=EVERY_CHECK,
         backend=EVERY_BACKEND,
-        when=lambda _, inputs: 0 < inputs["default_value"].ndim < inputs["values"].ndim - 1,
+        when=_has_a_default_of_fewer_axes,
         failure="error",
         raises="InvalidArgumentError ValueError",
         message=r"default_value.shape\[-1\] = \d+ but",
@@ -150,6 +170,25 @@ DEFECTS = [
                 op="RaggedTensorToSparse",
                 check="inputs.raw",
             ),
+        ],
+    ),
+    defect(
+        "RaggedTensorToTensor",
+        "It checks the default's axes from the left and broadcasts them from the right, and aborts "
+        "if they fit only in the first way.",
+        checks="inputs.raw",
+        when=_has_a_default_of_fewer_axes,
+        failure="crash",
+        examples=[
+            Example(
+                {
+                    **_PADDING,
+                    "values": np.ones([1, 2, 3, 1]),
+                    "default_value": [[5, 6, 7]],
+                    "row_partition_tensors": [[0, 1]],
+                },
+                check="inputs.raw",
+            )
         ],
     ),
     defect(

@@ -162,6 +162,31 @@ _LAYOUT = [
         examples=[Example({"x": [[1.0, 2.0]], "perm": [0, 1]}, check="modes.constants")],
     ),
     defect(
+        "OnesLike",
+        "Grappler folds it into zeros, since it cannot write a constant of this dtype.",
+        checks="modes.*",
+        dtypes="uint32 uint64",
+        backend=EVERY_BACKEND,
+        failure="value",
+        max_error=only(lambda symptom: symptom.got == 0),
+        examples=examples("", {"x": [5]}, "uint32 uint64", check="modes.constants"),
+    ),
+    defect(
+        "GatherV2",
+        "Where the axis is no constant, the shape function gives a negative batch_dims too many "
+        "axes.",
+        checks="modes.function",
+        backend=EVERY_BACKEND,
+        failure="shape",
+        when=lambda attrs, _: attrs["batch_dims"] < 0,
+        examples=[
+            Example(
+                {"params": [[1]], "indices": [[0]], "axis": 1, "batch_dims": -1},
+                check="modes.function",
+            )
+        ],
+    ),
+    defect(
         "Roll",
         "tf.vectorized_map adds 1 to a negative axis too, and so rolls another axis or the batch.",
         checks="modes.vectorized",

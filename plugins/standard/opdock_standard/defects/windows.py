@@ -45,6 +45,14 @@ SHIFTED = (
     "The 2-D ops start at the first element, which is right."
 )
 _LONG_STRIDE = Line([1.0, 2.0, 3.0], stride=3, padding="SAME")
+_GROUPS = "the kernel does not take groups of channels"
+_TWO_GROUPS = {
+    "input": [[[[1, 10]]]],
+    "filter_sizes": [1, 1, 1, 2],
+    "out_backprop": [[[[1, 2]]]],
+    "strides": [1, 1, 1, 1],
+    "padding": "VALID",
+}
 _NO_WINDOW = Line([1.0], size=2)
 _ON_PADDING = Line([1.0], size=2, padding="SAME", dilation=2)
 
@@ -239,6 +247,21 @@ DEFECTS = [
         examples=Line([1.0, np.nan, 1.0], stride=2).examples(
             "Conv3DBackpropFilterV2", dtype="float64", check="values.special"
         ),
+    ),
+    defect(
+        "Conv2DBackpropFilter",
+        "tf.vectorized_map over out_backprop alone joins the batch with the channels, which mixes "
+        "up their groups.",
+        checks="modes.vectorized",
+        backend=EVERY_BACKEND,
+        when=lambda attrs, inputs: (
+            inputs["input"].shape[attrs["data_format"].index("C")] != inputs["filter_sizes"][2]
+        ),
+        failure="value",
+        max_error=math.inf,
+        message="over out_backprop,",
+        strict=False,  # Only the full profile maps over one input alone.
+        examples=[Example(_TWO_GROUPS, check="modes.vectorized", optional=_GROUPS)],
     ),
     # Mistaken inputs.
     defect(
