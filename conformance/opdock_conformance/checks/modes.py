@@ -1,7 +1,8 @@
 """Every way to run an op gives the right results, and the gradients of an eager call."""
 
 import functools
-from typing import Any
+import math
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from opdock_conformance.oracle.outputs import check_results
 from opdock_conformance.oracle.reference import Oracle
 from opdock_conformance.sampling.cases import Case
 from opdock_conformance.subject.subject import Subject
+
+T = TypeVar("T")
 
 LARGE_CASES = 3
 """How often a trace runs again on large values."""
@@ -49,7 +52,7 @@ def with_constants(subject: Subject, case: Case) -> None:
     oracle, labels = Oracle(subject, case), list(feed_of(subject, case).tensors)
     choices = [labels[1:], labels[:1]]
     if subject.budget.is_ample or not case.is_as_drawn:
-        choices += [labels, *([label] for label in labels[1:])]
+        choices += [labels, *([label] for label in _affordable(subject, case, labels[1:]))]
     for constant in dict.fromkeys(map(tuple, filter(None, choices))):
         with saying(f"with a constant for {', '.join(constant)}, {{}}"):
             check_results(oracle, modes.with_constants(feed_of(subject, case), constant))
@@ -59,7 +62,7 @@ def vectorized(subject: Subject, case: Case) -> None:
     """Over two calls that differ in all their data, and in the full profile in each input."""
     feed, others = feed_of(subject, case), [subject.sampler.redrawn(case, 1)]
     if subject.budget.is_ample:
-        others += subject.sampler.renewed(case)
+        others += _affordable(subject, case, list(subject.sampler.renewed(case)))
     if not case.is_as_drawn:  # No generator can draw an example again.
         others.append(case.mapped(_halved))
     fitting = list(filter(None, (_fitting(subject, case, each, feed, "sizes") for each in others)))
@@ -78,6 +81,13 @@ def vectorized(subject: Subject, case: Case) -> None:
             was_run = True
     if not was_run:
         raise NotApplicable("no two calls differ only in their data")
+
+
+def _affordable(subject: Subject, case: Case, of_each_input: list[T]) -> list[T]:
+    """Each costs a trace. So a drawn case of a slow op gets a share, and other cases another."""
+    share = subject.spec.effort if case.is_as_drawn else 1
+    chosen = case.rng(6).permutation(len(of_each_input))[: math.ceil(share * len(of_each_input))]
+    return [of_each_input[at] for at in sorted(chosen)]
 
 
 def _halved(array: Array) -> Array:
