@@ -11,6 +11,7 @@ from opdock import Kernel, Tolerance
 from opdock.extend.testing import Request
 from opdock.testing import Draw
 from opdock_conformance.checks.values import right_results
+from opdock_conformance.execution.errors import gist
 from opdock_conformance.execution.feed import results
 from opdock_conformance.messages import Setup
 from opdock_conformance.options import Options
@@ -158,3 +159,13 @@ def test_the_order_of_updates_is_judged_in_a_dtype_that_cannot_be_added(examine)
     options = {"op": "AssignVariableOp", "dtype": "qint8", "check": "state.order"}
     (evidence,) = examine(opdock.Registry(["standard"]), profile="full", **options)
     assert evidence.result.status == "passed"
+
+
+def test_the_reason_for_a_skip_is_the_error_and_not_the_stack_before_it():
+    @tf.function
+    def refuses(x):
+        raise ValueError("it has no rule for this")
+
+    with pytest.raises(ValueError, match="in user code") as raised:
+        refuses(1.0)
+    assert gist(raised.value) == "ValueError: it has no rule for this"

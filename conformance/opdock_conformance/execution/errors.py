@@ -31,8 +31,9 @@ def declining(feature: str) -> Iterator[None]:
 
 
 def gist(error: BaseException) -> str:
-    """The start of an error's message, without the name of its node."""
+    """The start of an error's message, without the name of its node or AutoGraph's stack."""
     words = re.sub(r"\{\{.*?\}\} ?", "", describe(error))
+    words = re.sub(r"(?s)in user code:\n\n.*?\n\n +\w+: ", "", words)
     return textwrap.shorten(words.partition("\n")[0], 160, placeholder=" ...")
 
 
