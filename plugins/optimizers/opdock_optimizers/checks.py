@@ -33,7 +33,8 @@ def _var_after(trial: Trial, constants: Mapping[str, float]) -> Any:
     return inputs["var"].numpy().astype(np.float64)
 
 
-_SIZES = {"rows": 4, "count": 2}
+_SIZES = {"rows": 4, "count": 2, "row_0": 3}
+"""TensorFlow has other code for rows of one element."""
 _FORMS = ("ResourceApply", "ResourceSparseApply")
 
 UNTRAINED_WEIGHTS = Check(
