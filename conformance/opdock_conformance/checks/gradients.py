@@ -102,11 +102,15 @@ def finite_far_from_ordinary(subject: Subject, case: Case) -> None:
     got, upstream = observed_with_gradients(feed_of(subject, case), upstream_for(oracle))
     if not upstream or not oracle.fits_dtypes_of(got):
         raise NotApplicable("it has no gradient, or the results are not finite")
-    for label in upstream:
-        unspecified = got[label][np.ma.getmaskarray(oracle.expected[label])]
-        if not np.isfinite(numbers.widen(unspecified)).all():  # Times 0 it is NaN.
-            raise NotApplicable("a result that is unspecified is not finite")
+    if any(_is_not_finite_where_masked(got[label], oracle.expected[label]) for label in upstream):
+        raise NotApplicable("an unspecified result is not finite, and 0 times that is NaN")
     check_gradients(oracle, upstream, got, only_not_finite=True)
+
+
+def _is_not_finite_where_masked(got: Array, expected: Array) -> bool:
+    if got.shape != expected.shape:  # Other checks report that.
+        return False
+    return not np.isfinite(numbers.widen(got[np.ma.getmaskarray(expected)])).all()
 
 
 @shared
