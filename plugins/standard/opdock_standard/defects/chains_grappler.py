@@ -20,6 +20,7 @@ from opdock_standard.defects import EVERY_BACKEND, Values
 _with_onednn = functools.partial(of_a_rewrite, "native", environment={"onednn": "on"})
 _everywhere_with_onednn = functools.partial(of_grappler, environment={"onednn": "on"})
 _REMAPPING = "Grappler's remapping"
+_EMPTY_PRODUCT = example("tf.nn.bias_add(x @ tf.zeros([0, 2]), [1.0, 2.0])", x=ramp(3, 0))
 _LAYER_NORM = (
     "(lambda m: tf.nn.batch_normalization(x, m, tf.reduce_mean(tf.square(x - m), [-1], True), "
     "tf.constant([0.5, 2.0]), tf.constant({scale}), 1e-5))(tf.reduce_mean(x, [{axis}], True))"
@@ -35,6 +36,10 @@ def _has_a_steep_slope(piece: Piece) -> bool:
 def _mixes_layouts(piece: Piece) -> bool:
     second = piece.one("BiasAdd FusedBatchNormV3", after=CONVOLUTIONS)
     return bool(second.attrs["data_format"] == "NCHW" and piece.stage == _REMAPPING)
+
+
+def _follows_an_empty_product(piece: Piece) -> bool:
+    return bool(piece.one("MatMul").inputs[0].size == 0 and len(piece.ops) > 1)
 
 
 def _is_a_layer_norm(piece: Piece) -> bool:
@@ -103,7 +108,8 @@ DEFECTS = [
         example("tf.maximum(x, 3 * x)", x=[-1, 2]),
         _has_a_steep_slope,
     ),
-    _with_onednn(
+    of_a_rewrite(
+        "native",
         "Grappler fuses a channels-last convolution with a channels-first bias or batch norm.",
         example(
             "tf.nn.bias_add(tf.nn.conv2d(x, tf.ones([1, 1, 2, 2]), 1, 'SAME'), [1.0, 5.0], 'NCHW')",
@@ -114,11 +120,18 @@ DEFECTS = [
     ),
     _with_onednn(
         "Grappler fuses a product whose inner size is 0 with its bias, and oneDNN aborts.",
-        example("tf.nn.bias_add(x @ tf.zeros([0, 2]), [1.0, 2.0])", x=ramp(3, 0)),
-        lambda piece: piece.one("MatMul").inputs[0].size == 0 and len(piece.ops) > 1,
+        _EMPTY_PRODUCT,
+        _follows_an_empty_product,
         failure="crash",
         # Several threads may abort at once.
         message="could not create a primitive descriptor|terminate called recursively",
+    ),
+    of_a_rewrite(
+        "native",
+        "Grappler fuses a product whose inner size is 0 with its bias, which is then left out.",
+        _EMPTY_PRODUCT,
+        lambda piece: _follows_an_empty_product(piece) and piece.stage == _REMAPPING,
+        environment={"onednn": "off"},
     ),
     _everywhere_with_onednn(
         "Grappler fuses a layer norm into an op that takes only a CPU, and only vectors for the "
