@@ -39,7 +39,7 @@ MAX_NAMED_OPS = 30
 CHROMIUM_FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
     *("--disable-background-networking", "--disable-component-update", "--hide-scrollbars"),
-    *("--host-resolver-rules=MAP * ~NOTFOUND", "--window-size=1280,1500"),
+    *("--host-resolver-rules=MAP * ~NOTFOUND", "--window-size=1280,2150"),
 )
 
 
