@@ -39,6 +39,10 @@ def _has_a_small_channel_or_spread(_: Values, inputs: Values) -> bool:
 
 _WITH_A_ZERO = {"data": [0, 2], "segment_ids": [0, 0]}
 _AFTER_A_GAP = {"data": [1], "segment_ids": [1]}
+_THROUGH_A_COMPLEX_GRADIENT: list[tuple[str, str, Values]] = [
+    ("Prod", "Cumprod", {"input": [1 + 1j, 2j, 3 - 1j], "reduction_indices": 0}),
+    ("MatrixDeterminant", "Svd", {"input": [[1 + 1j, 2], [3, 5 - 2j]]}),
+]
 _TWO_PIXELS = {
     **dict.fromkeys(["y_backprop", "x"], np.reshape([1, -1], [2, 1, 1, 1])),
     "scale": [1],
@@ -97,10 +101,7 @@ DEFECTS = [
             max_error=math.inf,
             examples=[Example(arguments, dtype="complex64", check=SECOND)],
         )
-        for op, called, arguments in [
-            ("Prod", "Cumprod", {"input": [1 + 1j, 2j, 3 - 1j], "reduction_indices": 0}),
-            ("MatrixDeterminant", "Svd", {"input": [[1 + 1j, 2], [3, 5 - 2j]]}),
-        ]
+        for op, called, arguments in _THROUGH_A_COMPLEX_GRADIENT
     ),
     _defect(
         "SegmentProd",

@@ -262,7 +262,8 @@ _OF_TENSORFLOW = [
         ],
     ),
     defect(
-        "*",
+        "Bitcast Dequantize DynamicStitch MirrorPad PadV2 SparseToDense TensorStridedSliceUpdate "
+        "UniformDequantize UniformRequantize",
         "tf.vectorized_map falls back to a loop, which has no kernels for quantized tensors.",
         checks="modes.vectorized",
         backend=EVERY_BACKEND,
