@@ -21,6 +21,8 @@ class _Row(NamedTuple):
     usual: tuple[int, int, int]
     on_a_runtime: tuple[int, int, int]
     """Each new shape costs a runtime a conversion."""
+    is_costly: bool = False
+    """Each case is large and runs many times, so only the first dtype gets more of them."""
 
 
 _CASES = {
@@ -35,15 +37,13 @@ _CASES = {
     "rows": _Row((70, 20, 10), (30, 10, 10)),
     "long sums": _Row((3, 6, 1), (2, 3, 1)),
     "empty sums": _Row((4, 1, 1), (4, 1, 1)),
-    "threads": _Row((3, 1, 1), (2, 1, 1)),
+    "threads": _Row((3, 1, 1), (2, 1, 1), is_costly=True),
     "gradients": _Row((10, 4, 2), (3, 1, 1)),
-    "large gradients": _Row((4, 2, 1), (2, 1, 1)),
-    "pairs of gradient sizes": _Row((10, 1, 0), (1, 0, 0)),
+    "large gradients": _Row((4, 2, 1), (2, 1, 1), is_costly=True),
+    "pairs of gradient sizes": _Row((10, 1, 0), (1, 0, 0), is_costly=True),
     "steps": _Row((4, 1, 1), (1, 1, 1)),
 }
 _AMPLE_FACTOR = 3
-_COSTLY = ("threads", "large gradients", "pairs of gradient sizes")
-"""Each of their cases is large and runs many times, so only the first dtype gets more of them."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Budget:
         return self.is_full and self.standing == Standing.FIRST_DTYPE and self.is_thorough
 
     def for_cases_of(self, purpose: str) -> "Budget":
-        stays_quick = purpose in _COSTLY and self.standing > Standing.FIRST_DTYPE
+        stays_quick = _CASES[purpose].is_costly and self.standing > Standing.FIRST_DTYPE
         return replace(self, is_full=False) if stays_quick else self
 
     def count(self, purpose: str) -> int:

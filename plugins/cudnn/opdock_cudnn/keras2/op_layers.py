@@ -21,7 +21,8 @@ def _dtype_of(*values: Any) -> str:
 
 def _operands(*values: Any) -> list[Any]:
     """Gives lists of numbers the dtype of the tensor beside them, as TensorFlow does."""
-    return [np.asarray(v, _dtype_of(*values)) if isinstance(v, list | tuple) else v for v in values]
+    dtype = _dtype_of(*values)
+    return [np.asarray(v, dtype) if isinstance(v, list | tuple) else v for v in values]
 
 
 def _in_dtype(dtype: str, result: Any) -> Any:

@@ -15,6 +15,7 @@ from opdock_standard.defects import (
     examples,
     only,
 )
+from opdock_standard.defects.elementwise import COMPLEX
 
 FORWARD, SECOND = "gradients.forward_mode", "gradients.second_order"
 
@@ -95,7 +96,7 @@ DEFECTS = [
             op,
             f"Its gradient calls {called}, whose own gradient is wrong for complex numbers.",
             checks=SECOND,
-            dtypes="complex64 complex128",
+            dtypes=COMPLEX,
             failure="value",
             tensor="gradient.input",
             max_error=math.inf,

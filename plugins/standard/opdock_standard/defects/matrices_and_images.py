@@ -1,7 +1,6 @@
 """Defects of the CPU's kernels for matrices, transforms and images."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from opdock_standard.defects import (
     off_by_at_most,
     stalled_sum,
 )
+from opdock_standard.defects.elementwise import COMPLEX
 
 _CROPPED = "The gradient is wrong, or raises, for an input that the op crops."
 _LAST_PIXEL = (
@@ -31,10 +31,6 @@ _OPEN_BAND = (
 )
 _FEWEST_ELEMENTS_FOR_THREADS = 900
 _UNLIKE_AXES = {"inputs": [np.ones(0), np.ones(2)], "equation": "a,a->"}
-_BESIDE_AN_EMPTY_AXIS: dict[str, Any] = {
-    "failure": "accepted",
-    "when": lambda _, inputs: any(each.size == 0 for each in inputs["inputs"]),
-}
 _MIXED = {"Tb": "int8", "Tout": "bfloat16"}
 _WHOLE_IMAGE = {"boxes": [[0, 0, 1, 1]], "box_ind": [0]}
 _MANY_BOXES = {"boxes": np.full([10_000, 4], 0.5), "box_ind": np.zeros(10_000, int)}
@@ -78,6 +74,10 @@ def _has_a_tiny_spread(_: Values, inputs: Values) -> bool:
     return bool(((spreads > 0) & (spreads * NEARS_FLOAT16_OVERFLOW < 1)).any())
 
 
+def _has_an_empty_operand(_: Values, inputs: Values) -> bool:
+    return any(each.size == 0 for each in inputs["inputs"])
+
+
 def _boxes_in_one_image(inputs: Values) -> int:
     return int(np.bincount(inputs["box_ind"]).max(initial=0))
 
@@ -111,7 +111,7 @@ DEFECTS = [
         "Svd",
         "The gradient uses the imaginary part of the gradient of s, although s is real.",
         checks="gradients.s gradients.sizes gradients.empty gradients.threads",
-        dtypes="complex64 complex128",
+        dtypes=COMPLEX,
         backend=EVERY_BACKEND,
         failure="value",
         tensor="gradient.input",
@@ -383,7 +383,8 @@ DEFECTS = [
         "The size 0 is taken for unknown, so a label may have it beside another size.",
         checks="inputs.raw",
         environment={"onednn": "off"},
-        **_BESIDE_AN_EMPTY_AXIS,
+        when=_has_an_empty_operand,
+        failure="accepted",
         examples=[Example(_UNLIKE_AXES, check="inputs.raw")],
     ),
     defect(
@@ -392,7 +393,8 @@ DEFECTS = [
         checks="inputs.raw",
         dtypes=f"float64 {LOW_PRECISION} complex* *int*",
         environment={"onednn": "on"},
-        **_BESIDE_AN_EMPTY_AXIS,
+        when=_has_an_empty_operand,
+        failure="accepted",
         examples=[Example(_UNLIKE_AXES, dtype="float64", check="inputs.raw")],
     ),
 ]

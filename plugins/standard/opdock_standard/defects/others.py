@@ -17,6 +17,7 @@ from opdock_standard.defects import (
     examples,
     long_sums,
 )
+from opdock_standard.defects.elementwise import COMPLEX
 from opdock_standard.defects.windows import SHIFTED, leaves_out_the_end
 from opdock_standard.window_calls import Line, has_empty_output, has_no_window
 
@@ -122,7 +123,7 @@ DEFECTS = [
         "Its gradient takes the sign for a constant and the logarithm for that of the determinant "
         "itself, which is right only for real matrices.",
         checks="gradients.*",
-        dtypes="complex64 complex128",
+        dtypes=COMPLEX,
         backend=EVERY_BACKEND,
         failure="value",
         max_error=math.inf,

@@ -260,7 +260,7 @@ DEFECTS = [
         failure="value",
         max_error=math.inf,
         message="over out_backprop,",
-        strict=False,  # Only the full profile maps over one input alone.
+        strict=False,  # The kit maps over all inputs of an example, so only drawn cases show it.
         examples=[Example(_TWO_GROUPS, check="modes.vectorized", optional=_GROUPS)],
     ),
     # Mistaken inputs.
