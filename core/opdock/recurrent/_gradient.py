@@ -13,7 +13,8 @@ from opdock.recurrent._cell import Cell, Tensors
 from opdock.recurrent._groups import Groups
 from opdock.recurrent._lengths import Extent, filled_past_the_end, nan_in_bad_rows
 from opdock.recurrent._loops import LoopResult
-from opdock.recurrent._tensors import Gradients, Inputs, Scanned, of_rank, size, transpose_steps
+from opdock.recurrent._padding import Padding
+from opdock.recurrent._tensors import Gradients, Inputs, Scanned, of_rank, sizes, transpose_steps
 from opdock.runtime import _tf_private
 
 S = TypeVar("S")
@@ -99,11 +100,11 @@ class _Loop:
         self._cell, self._inputs, self._extent = cell, inputs, extent
         self._outputs, self._training = outputs, training
         # Decided now, since the gradient may be traced later and in another scope.
-        self._compile = _launch.should_compile(inputs.x)
+        self._padding = padding = Padding(inputs.x, _launch.should_compile(inputs.x))
         if training:
-            self._trace = self._forward(kept=None)
+            self._trace = self._forward(padding, kept=None)
         else:  # The first value is the trace's own output, so it alone needs nothing kept.
-            self._trace = self._forward(kept=outputs if outputs > 1 else 0)
+            self._trace = self._forward(padding, kept=outputs if outputs > 1 else 0)
 
     def results(self) -> Scanned:
         """Return the results without their padding, and with the sizes that are known."""
@@ -111,34 +112,35 @@ class _Loop:
         # Transposed outside the loop, so that a graph drops the values that nobody reads.
         others = [transpose_steps(value) for value in trace.values[1 : self._outputs]]
         known = x.shape[:2].concatenate([None])
-        values = (tf.ensure_shape(_cut_like(x, value), known) for value in (trace.output, *others))
-        return Scanned(tuple(values), _shaped_like(trace.state, self._inputs.state))
+        values = tuple(map(self._padding.cut_sequence, (trace.output, *others)))
+        for value in values:
+            value.set_shape(known)
+        return Scanned(values, _shaped_like(trace.state, self._inputs.state))
 
     def gradients(self, upstream: Scanned) -> Gradients:
-        trace = self._trace if self._training else self._forward(kept=None)
-        return backward_pass(
-            self._cell, self._inputs, trace.values, upstream, self._extent, compile=self._compile
-        )
+        padding = Padding(self._inputs.x, self._padding.is_compiled)
+        values = (self._trace if self._training else self._forward(padding, kept=None)).values
+        return backward_pass(self._cell, self._inputs, values, upstream, self._extent, padding)
 
-    def _forward(self, kept: int | None) -> LoopResult:
+    def _forward(self, padding: Padding, kept: int | None) -> LoopResult:
         # Cut off on both sides, so that TensorFlow never derives a gradient of the loop itself.
         inputs = _detached(self._inputs)
-        trace = _launch.forward(self._cell, kept, inputs, self._extent, compile=self._compile)
+        trace = _launch.forward(self._cell, kept, inputs, self._extent, padding)
         return _detached(trace._replace(values=of_rank(3, trace.values)))
 
 
 def backward_pass(
-    cell: Cell, inputs: Inputs, values: Tensors, upstream: Scanned, extent: Extent, *, compile: bool
+    cell: Cell, inputs: Inputs, values: Tensors, upstream: Scanned, extent: Extent, padding: Padding
 ) -> Gradients:
     """Return the gradients of `inputs`. `values` are those of a `LoopResult`."""
     sources = (inputs, values, upstream)
     detached, values, upstream = _detached(sources)
-    state_grads, terms = _launch.backward(cell, detached, values, upstream, extent, compile=compile)
+    state_grads, terms = _launch.backward(cell, detached, values, upstream, extent, padding)
 
     # These products stay outside the compiled loop, so that a graph drops those that nobody reads.
     x = detached.x
-    rows = size(x, 0) * size(x, 1)
-    terms = tuple(tf.reshape(_cut_like(x, term), [rows, size(term, 2)]) for term in terms)
+    rows = padding.steps * padding.rows
+    terms = tuple(tf.reshape(term, [rows, sizes(term)[2]]) for term in terms)
     weight_grads, x_grad = cell.gradients(detached.weights, terms)
 
     x_grad = filled_past_the_end(tf.reshape(x_grad, tf.shape(x)), extent)
@@ -193,13 +195,6 @@ def _first_order_only(grads: list[tf.Tensor], sources: list[tf.Tensor]) -> list[
     # lets a graph still drop those that nobody reads.
     tied = (tf.identity_n([grad, *sources])[0] for grad in grads)
     return [tf.raw_ops.PreventGradient(input=grad, message=_FIRST_ORDER_ONLY) for grad in tied]
-
-
-def _cut_like(x: tf.Tensor, sequence: tf.Tensor) -> tf.Tensor:
-    """Cut the padding off a sequence, so that it has the steps and rows of `x`."""
-    if x.shape[:2].is_fully_defined() and sequence.shape[:2] == x.shape[:2]:
-        return sequence
-    return sequence[: size(x, 0), : size(x, 1)]
 
 
 def _detached(structure: S) -> S:

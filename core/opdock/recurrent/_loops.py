@@ -3,6 +3,7 @@
 Sequences may hold more steps than are run. The stacked results are as long, and zero there.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -118,10 +119,7 @@ def _added(first: Tensors, second: Tensors) -> Tensors:
 def _reader(sequence: tf.Tensor) -> _Reader:
     if tf.executing_eagerly():
         return list(tf.unstack(sequence)).__getitem__
-    # The gradient of `sequence[time]` would be as large as the sequence, at every step.
-    array = tf.TensorArray(sequence.dtype, size(sequence, 0), clear_after_read=False)
-    read: _Reader = array.unstack(sequence).read
-    return read
+    return functools.partial(tf.gather, sequence)
 
 
 def _state_before(time: tf.Tensor, initial: Tensors, values: list[_Reader]) -> Tensors:

@@ -9,6 +9,7 @@ from opdock.declaration.autograph import unconverted
 from opdock.recurrent import _gradient, _launch
 from opdock.recurrent._cell import Cell
 from opdock.recurrent._lengths import Extent, extent_of, nan_in_bad_rows
+from opdock.recurrent._padding import Padding
 from opdock.recurrent._plain import scan_plainly
 from opdock.recurrent._tensors import Gradients, Inputs, Scanned, of_rank, size, transpose_steps
 from opdock.runtime import _tf_private
@@ -80,11 +81,10 @@ def scan_backward(
         values=_gradient.without_zeros(of_rank(3, grads)),
         state=tuple(map(tf.zeros_like, inputs.state)),
     )
-    compile = _launch.should_compile(inputs.x)
-    columns = tuple(map(transpose_steps, of_rank(3, values)))
-    columns = _launch.padded_values(columns, inputs.x, compile=compile)
+    padding = Padding(inputs.x, _launch.should_compile(inputs.x))
+    columns = padding.columns(tuple(map(transpose_steps, of_rank(3, values))))
     extent = extent_of(inputs.x, lengths)
-    return _gradient.backward_pass(cell, inputs, columns, upstream, extent, compile=compile)
+    return _gradient.backward_pass(cell, inputs, columns, upstream, extent, padding)
 
 
 def _converted(weights: Sequence[tf.Tensor], x: tf.Tensor, state: Sequence[tf.Tensor]) -> Inputs:

@@ -1,11 +1,14 @@
 """The tensors of a scan by name, and small helpers for them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from opdock.recurrent._cell import Tensors
+
+Size: TypeAlias = int | tf.Tensor
+"""A number where it is known while tracing, else a tensor."""
 
 
 class Inputs(NamedTuple):
@@ -33,10 +36,19 @@ class Gradients(NamedTuple):
     state: Tensors
 
 
-def size(tensor: tf.Tensor, axis: int) -> int | tf.Tensor:
-    """Return a dimension: a number where it is known, else a tensor."""
+def size(tensor: tf.Tensor, axis: int) -> Size:
+    """Return a dimension, in the form that converters fold."""
     known = tensor.shape[axis]
     return tf.shape(tensor)[axis] if known is None else known
+
+
+def sizes(tensor: tf.Tensor) -> list[Size]:
+    """Return all dimensions, from two nodes. `size` takes five for each."""
+    known: list[Size] = tensor.shape.as_list()
+    if None not in known:
+        return known
+    at_run_time = tf.unstack(tf.shape(tensor), len(known))
+    return [at_run_time[axis] if size is None else size for axis, size in enumerate(known)]
 
 
 def of_rank(rank: int, tensors: Sequence[tf.Tensor]) -> Tensors:

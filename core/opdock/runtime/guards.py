@@ -32,7 +32,8 @@ class TracedInvocation(Invocation):
         super().__init__(schema, attrs, operands)
         self.assertions: list[tf.Operation] = []
         self._shape_vectors: dict[int, tf.Tensor] = {}
-        self._axes: dict[tuple[int, int], tf.Tensor] = {}
+        self._axes: dict[tuple[int, int], list[tf.Tensor]] = {}
+        self._constants: dict[object, tf.Tensor] = {}
         self._starred: dict[str, tf.Tensor] = {}
 
     def shape(self, name: str, index: int | None = None) -> tuple[Any, ...] | None:
@@ -61,11 +62,14 @@ class TracedInvocation(Invocation):
             self.assertions.append(tf.reshape([0], [size], name="_".join(words)).op)
 
     def _assert(self, condition: tf.Tensor, message: str, values: tuple[Any, ...]) -> None:
-        data = _message_parts(f"{self.schema.name}: {message}", values)
-        holds = tf.reduce_all(condition)
+        parts = _message_parts(f"{self.schema.name}: {message}", values)
+        holds = condition
+        if (rank := condition.shape.rank) != 0:
+            holds = tf.reduce_all(condition, rank and self._constant(tuple(range(rank)), tf.int32))
         # The strings in a message can only live on a CPU.
         device_type = tf.DeviceSpec.from_string(holds.device).device_type
         with nullcontext() if device_type in (None, "CPU") else tf.device("/device:CPU:0"):
+            data = [self._constant(p, tf.string) if isinstance(p, str) else p for p in parts]
             self.assertions.append(tf.raw_ops.Assert(condition=holds, data=data, summarize=8))
 
     def _known(self, operand: Operand) -> np.ndarray | None:
@@ -129,7 +133,17 @@ class TracedInvocation(Invocation):
         message = (
             f"{label} has shape {{}}, expected {formula}{{}}{'; ' if because else ''}{because}"
         )
-        self.require(_equal_vectors(shape, expected), message, shape, expected)
+        self.require(self._equal_vectors(shape, expected), message, shape, expected)
+
+    def _equal_vectors(self, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+        """Booleans that are all true only if two vectors of sizes are the same, in length too.
+
+        `tf.equal(a, b)` would broadcast or raise if the lengths differed. So this compares a, a
+        separator and b with b, the separator and a. Those have one length, and the separator, which
+        is no size, lines up only if a and b are equally long.
+        """
+        separator = self._constant((-2,), self._size_dtype)
+        return tf.equal(self._joined(a, separator, b), self._joined(b, separator, a))
 
     def _check_bounds(self, bounds: Bounds, label: str, operand: Operand) -> None:
         known = self._known(operand)
@@ -151,27 +165,36 @@ class TracedInvocation(Invocation):
     def _sizes_of(self, operand: Operand, rank: int) -> tuple[Any, ...]:
         """An input's sizes, as numbers or tensors. `rank` counts only if its own is unknown."""
         static = (None,) * rank if operand.shape is None else operand.shape
-        return tuple(
-            self._axis(operand, axis) if size is None else size for axis, size in enumerate(static)
-        )
+        if None not in static:
+            return static
+        axes = self._run_time_sizes(operand, len(static))
+        return tuple(axes[axis] if size is None else size for axis, size in enumerate(static))
 
     def _outer_sizes(self, operand: Operand, signature: Signature) -> tuple[list[Any], list[Any]]:
         """The sizes before and after the starred name, of an input whose rank is unknown."""
-        first = [self._axis(operand, axis) for axis in range(len(signature.leading))]
-        last = [self._axis(operand, axis) for axis in range(-len(signature.trailing), 0)]
-        return first, last
+        first = self._run_time_sizes(operand, len(signature.leading))
+        return first, self._run_time_sizes(operand, -len(signature.trailing))
 
-    def _axis(self, operand: Operand, axis: int) -> tf.Tensor:
-        """The run-time size of one axis. A negative axis counts from the end."""
-        key = (id(operand.tensor), axis)
+    def _run_time_sizes(self, operand: Operand, count: int) -> list[tf.Tensor]:
+        """The sizes of this many leading axes, or for a negative count of trailing ones."""
+        if not count:
+            return []
+        key = (id(operand.tensor), count)
         if key not in self._axes:
             vector = self._shape_vector(operand)
             if operand.shape is None:
-                # If the rank is too low, the shape's assertion must say so, and not this index.
-                zeros = tf.constant([0] * (abs(axis) + 1), self._size_dtype)
-                vector = tf.concat([zeros, vector] if axis < 0 else [vector, zeros], 0)
-            self._axes[key] = vector[axis]
+                # If the rank is wrong, the shape's assertion must say so, and not this node.
+                zeros = self._constant((0,) * abs(count), self._size_dtype)
+                if count > 0:
+                    vector = self._joined(vector, zeros)[:count]
+                else:
+                    vector = self._joined(zeros, vector)[count:]
+            self._axes[key] = self._elements(vector, abs(count))
         return self._axes[key]
+
+    @staticmethod
+    def _elements(vector: tf.Tensor, count: int) -> list[tf.Tensor]:
+        return list(tf.unstack(vector, count))
 
     def _shape_vector(self, operand: Operand) -> tf.Tensor:
         if _is_static(operand):
@@ -190,7 +213,18 @@ class TracedInvocation(Invocation):
     def _vector(self, expected: Sequence[Any], own: Sequence[Any]) -> tf.Tensor:
         """The expected sizes as a vector, with the input's own where any size fits."""
         sizes = [mine if size is None else size for size, mine in zip(expected, own, strict=True)]
+        if not any(map(tf.is_tensor, sizes)):
+            return self._constant(tuple(sizes), self._size_dtype)
         return tf.convert_to_tensor(sizes, self._size_dtype)
+
+    def _joined(self, *vectors: tf.Tensor) -> tf.Tensor:
+        return tf.concat(list(vectors), self._constant(0, tf.int32))
+
+    def _constant(self, value: object, dtype: tf.DType) -> tf.Tensor:
+        """One node for all checks. Else half of a graph's nodes, and of its time, would be these."""
+        if (value, dtype) not in self._constants:
+            self._constants[value, dtype] = tf.constant(value, dtype)
+        return self._constants[value, dtype]
 
 
 class _ConvertedInvocation(TracedInvocation):
@@ -208,6 +242,11 @@ class _ConvertedInvocation(TracedInvocation):
 
     def _check_ranges(self) -> None:
         pass
+
+    @staticmethod
+    def _elements(vector: tf.Tensor, count: int) -> list[tf.Tensor]:
+        """Slices, each of which a converter folds once it knows that size."""
+        return [vector[at] for at in range(count)]
 
     def _shapes(self, operands: list[Operand]) -> list[tf.Tensor]:
         return [_plain_shape(operand, self._size_dtype) for operand in operands]
@@ -269,17 +308,6 @@ def _needs_assertion(size: Any, wanted: Any) -> bool:
     if wanted is None or wanted is size:
         return False
     return bool(tf.is_tensor(size) or tf.is_tensor(wanted))
-
-
-def _equal_vectors(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    """Booleans that are all true only if two vectors of sizes are the same, in length too.
-
-    `tf.equal(a, b)` would broadcast or raise if the lengths differed. So this compares a, a
-    separator and b with b, the separator and a. Those have one length, and the separator, which
-    is no size, lines up only if a and b are equally long.
-    """
-    separator = tf.constant([-2], a.dtype)
-    return tf.equal(tf.concat([a, separator, b], 0), tf.concat([b, separator, a], 0))
 
 
 def _true_shapes(operands: list[Operand]) -> list[tf.Tensor]:
