@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase, translate
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,20 @@ from packaging.specifiers import SpecifierSet
 from opdock import ExpectedFailure, Symptom
 from opdock_conformance.results import Identity
 
+_WILDCARDS = frozenset("*?[")
+
 
 def matches(name: str, patterns: str) -> bool:
-    return _compiled(patterns).match(name) is not None
+    plain, with_wildcards = _alternatives(patterns)
+    return name in plain or any(fnmatchcase(name, pattern) for pattern in with_wildcards)
 
 
 @functools.cache
-def _compiled(patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(map(translate, {patterns, *patterns.split()})))
+def _alternatives(patterns: str) -> tuple[set[str], set[str]]:
+    """Plain names are kept apart, since each worker would compile hundreds of them."""
+    every = {patterns, *patterns.split()}
+    with_wildcards = {pattern for pattern in every if _WILDCARDS.intersection(pattern)}
+    return every - with_wildcards, with_wildcards
 
 
 def holds_in(entry: ExpectedFailure, environment: Mapping[str, str]) -> bool:

@@ -221,7 +221,7 @@ class TracedInvocation(Invocation):
         return tf.concat(list(vectors), self._constant(0, tf.int32))
 
     def _constant(self, value: object, dtype: tf.DType) -> tf.Tensor:
-        """One node for all checks. Else half of a graph's nodes, and of its time, would be these."""
+        """One node for all checks. Otherwise constants would take half of the time to trace."""
         if (value, dtype) not in self._constants:
             self._constants[value, dtype] = tf.constant(value, dtype)
         return self._constants[value, dtype]
