@@ -186,11 +186,11 @@ class Function:
 
 
 def _is_plain(value: Any, parameter: Parameter) -> bool:
-    """Whether this is a tensor, a numpy array or a Python number of the parameter's dtype."""
+    """Whether this is a handle, or a tensor, an array or a number of the parameter's dtype."""
     import tensorflow as tf
 
     if isinstance(parameter.declared, Variable):
-        return False
+        return isinstance(value, tf.Tensor) and value.dtype is tf.resource
     if isinstance(value, tf.Tensor):
         return bool(value.dtype.name == parameter.declared.dtype)
     if type(value) is np.ndarray:

@@ -18,7 +18,7 @@ _PYTHON_DTYPES = {"b": "bool", "i": "int32", "u": "uint64", "f": "float32", "c":
 _NUMBERS = (int, float, complex, np.generic)
 _CONVERSION_ERRORS = (TypeError, ValueError, OverflowError, tf.errors.InvalidArgumentError)
 
-_FITS_FLOAT32 = 1e38
+FITS_FLOAT32 = 1e38
 
 _GIVEN_NUMBER = "_opdock_given_number"
 
@@ -173,7 +173,7 @@ def _python_dtype(leaves: list[Any]) -> str | None:
 
 
 def _tensor(value: Any, dtype: str, is_fixed: bool) -> Operand:
-    if type(value) is float and dtype in ("float32", "float64") and abs(value) < _FITS_FLOAT32:
+    if type(value) is float and dtype in ("float32", "float64") and abs(value) < FITS_FLOAT32:
         # An optimizer's scalars would otherwise cost more than its update.
         return Operand(tf.constant(value, dtype), dtype, ())
     if isinstance(value, tf.Variable):

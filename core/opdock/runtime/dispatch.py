@@ -1,7 +1,7 @@
 """Runs a call: converts the inputs, validates them, chooses a kernel and device, and runs it."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -14,12 +14,11 @@ from opdock.declaration.op import Op, registry_of, settings_of
 from opdock.declaration.schema import Schema
 from opdock.errors import OpdockError, SchemaError
 from opdock.registry.registry import Registry, default_registry
-from opdock.runtime import acceleration, nodes, placement
-from opdock.runtime._tf_private import EagerTensor, eager_context, eager_dtype, eager_shape
+from opdock.runtime import acceleration, nodes, placement, repeats
+from opdock.runtime._tf_private import EagerTensor, eager_context
 from opdock.runtime.convert import convert
 from opdock.runtime.guards import TracedInvocation
-
-CallPlan = Callable[[Mapping[str, Any]], Any]
+from opdock.runtime.repeats import CallPlan
 
 MAX_CACHED = 512
 """The most builders whose plans are kept, and the most plans for each."""
@@ -31,13 +30,7 @@ def call(builder: Op, inputs: dict[str, Any]) -> Any:
     if not context.executing_eagerly():
         return _call_traced(builder, inputs)
 
-    # The fast path: eager tensors alone, with shapes and dtypes that this builder has seen.
-    plans = _plans_of(builder)
-    values = inputs.values()
-    try:
-        key = (context.device_name, *inputs, *map(eager_shape, values), *map(eager_dtype, values))
-    except TypeError:  # An input is not an eager tensor.
-        key = None
+    plans, key = _plans_of(builder), repeats.key_of(context.device_name, inputs)
     plan = plans.get(key)
     return plan(inputs) if plan else _call_converted(builder, inputs, plans, key)
 
@@ -77,17 +70,18 @@ def _call_traced(builder: Op, inputs: dict[str, Any]) -> Any:
 
 
 def _call_converted(
-    builder: Op, inputs: dict[str, Any], plans: dict[object, CallPlan], tensors_key: object
+    builder: Op, inputs: dict[str, Any], plans: dict[object, CallPlan], inputs_key: object
 ) -> Any:
-    """Convert the inputs, and run their plan. A new plan is also kept under `tensors_key`."""
+    """Convert the inputs, and run their plan. It is also kept under `inputs_key`."""
     schema, settings = builder.schema, settings_of(builder)
     if settings.control_inputs:
         raise SchemaError(f"{schema.name}: it has control inputs, so it cannot run eagerly")
     attrs = dict(settings.attrs)
     operands = _convert_eagerly(builder, attrs, inputs)
     flat = _flatten(schema, operands)
+    enclosing = eager_context().device_name
     key = (
-        eager_context().device_name,
+        enclosing,
         *(len(arg.elements(operands[name])) for name, arg in schema.input_args.items()),
         *((operand.dtype, operand.shape, operand.device) for operand in flat),
     )
@@ -97,15 +91,10 @@ def _call_converted(
         plan = _placed_plan(builder, invocation, [operand.device for operand in flat])
         if not invocation.reads_values:
             _remember(plans, key, plan)
-            # A handle's own shape and dtype say nothing of its variable.
-            if tensors_key and not any(arg.resource for arg in schema.input_args.values()):
-                left_out = dict.fromkeys(schema.input_args.keys() - inputs.keys())
-                _remember(plans, tensors_key, _with_inputs(plan, left_out) if left_out else plan)
+    # A target may overrule an enclosing device that is absent, on which nothing converts.
+    if inputs_key and key in plans and not (enclosing and settings.device):
+        _remember(plans, inputs_key, repeats.plan_for_like_inputs(schema, inputs, operands, plan))
     return plan(_tensors(schema, operands))
-
-
-def _with_inputs(plan: CallPlan, others: Mapping[str, Any]) -> CallPlan:
-    return lambda tensors: plan({**tensors, **others})
 
 
 def _convert_eagerly(builder: Op, attrs: Mapping[str, Any], inputs: dict[str, Any]) -> Any:
@@ -201,10 +190,11 @@ def _plans_of(builder: Op) -> dict[object, CallPlan]:
     return {}
 
 
-def _remember(plans: dict[object, CallPlan], key: object, plan: CallPlan) -> None:
+def _remember(plans: dict[object, CallPlan], key: object, plan: CallPlan | None) -> None:
     if len(plans) >= MAX_CACHED:
         plans.clear()
-    plans[key] = plan
+    if plan:
+        plans[key] = plan
 
 
 def _flatten(schema: Schema, operands: Mapping[str, Any]) -> list[Operand]:
