@@ -27,7 +27,7 @@ def write_to(descriptor: int) -> None:
 
 
 def announce(progress: Progress) -> None:
-    _write(_KERNEL + pickle.dumps(progress, pickle.HIGHEST_PROTOCOL))
+    _write(_KERNEL, pickle.dumps(progress, pickle.HIGHEST_PROTOCOL))
 
 
 def beat() -> None:
@@ -54,9 +54,9 @@ def _work_of(who: bytes) -> Iterator[None]:
         _write(_KERNEL)
 
 
-def _write(content: bytes) -> None:
+def _write(*content: bytes) -> None:
     if _descriptor is not None:
-        os.pwrite(_descriptor, time.monotonic_ns().to_bytes(_STAMP_BYTES) + content, 0)
+        os.pwritev(_descriptor, [time.monotonic_ns().to_bytes(_STAMP_BYTES), *content], 0)
 
 
 class ProgressFile:

@@ -439,6 +439,14 @@ def test_a_death_after_the_kernel_accepted_a_mistake_is_the_kernels(plugin_of):
     assert [(result.status, result.kit_error) for result in ran] == [("crashed", False)]
 
 
+def test_mistakes_end_only_at_a_record_that_covers_all_that_they_can_show():
+    ops = ["LSTMBlockCell", "ResourceApplyAdadelta"]  # The second one's has a condition.
+    report = conform(op=ops, kernel="native", check="inputs.raw", jobs=1)
+    ran = {result.op: result for result in report.results if result.status != "skipped"}
+    assert [ran[op].status for op in ops] == ["xfailed", "xfailed"]
+    assert ran[ops[0]].cases == 1 and ran[ops[1]].cases > 100
+
+
 def test_only_the_scripts_hold_a_local_kernel_and_large_inputs(tmp_path, capfd):
     secret = "s3cret" * 20
 

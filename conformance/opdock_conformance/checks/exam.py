@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from opdock import Example
@@ -26,6 +26,8 @@ class Exam(abc.ABC):
     """A kernel that supports none of this many cases is taken to support none."""
     max_shrink_attempts = 0
     """It is a count and not a time, so that runs are repeatable."""
+    seeks: Sequence[str] = ()
+    """The kinds of failure that it looks for, if it is only a few."""
 
     @abc.abstractmethod
     def cases(self) -> Iterator[Case]:

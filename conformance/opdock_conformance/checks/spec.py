@@ -31,6 +31,8 @@ class CheckSpec:
     """A further limit in the quick profile for a runtime, whose conversions are slow."""
     traces: bool = False
     """A trace costs as much as a hundred eager cases, so such a check runs few."""
+    seeks: Sequence[str] = ()
+    """As `Exam.seeks`. It ends at an expected failure that covers them all."""
     seeks_races: bool = False
     may_be_empty: bool = False
     """The op may allow none of its cases. It is then skipped."""

@@ -299,5 +299,6 @@ _OF_BEHAVIOUR = [
 ]
 
 _RAW_INPUTS = _if_allowed("inputs.raw", raw_inputs.refused_by_the_kernel, _few,
-                          when=_takes_raw_inputs, split=raw_inputs.mistaken)
+                          when=_takes_raw_inputs, split=raw_inputs.mistaken,
+                          seeks=("crash", "accepted"))
 # fmt: on

@@ -32,11 +32,11 @@ class Facts(NamedTuple):
     absolute_error: float | None
 
 
-def facts_of(task: Identity, case: Case | None, symptom: Symptom) -> Facts:
+def facts_of(task: Identity, symptom: Symptom, of_inputs: Needs) -> Facts:
     """The symptom's inputs are those of the wrong element alone, if the op is elementwise."""
-    arrays = _arrays({k: v for k, v in symptom.inputs.items() if k not in _RANDOM_BITS})
+    arrays = _arrays(symptom.inputs)
     relative, absolute = _errors(symptom)
-    needs = "special" if absolute == 0 else _needs(task, case, arrays)
+    needs = "special" if absolute == 0 else of_inputs
     epsilon = _epsilon(task)
     is_float = isinstance(symptom.got, float | complex) and relative is not None
     error = (relative or 0.0) if is_float else math.inf
@@ -71,8 +71,8 @@ def _epsilon(task: Identity) -> float:
 
 
 def _arrays(inputs: Mapping[str, Any]) -> list[Array]:
-    values = (a for v in inputs.values() for a in (v if isinstance(v, list) else [v]))
-    return [np.asarray(value) for value in values]
+    values = [value for name, value in inputs.items() if name not in _RANDOM_BITS]
+    return [np.asarray(a) for v in values for a in (v if isinstance(v, list) else [v])]
 
 
 def _errors(symptom: Symptom) -> tuple[float | None, float | None]:
@@ -101,7 +101,9 @@ def _is_rounding_of(arrays: Sequence[Array], error: float | None, epsilon: float
     return error <= 2 * epsilon * min(1.0, float(np.abs(numbers.widen(arrays[0])).item()))
 
 
-def _needs(task: Identity, case: Case | None, arrays: Sequence[Array]) -> Needs:
+def needs_of(task: Identity, case: Case | None, inputs: Mapping[str, Any]) -> Needs:
+    """The kind of these inputs, which are the case's own or those of its wrong element."""
+    arrays = _arrays(inputs)
     if task.family == "inputs" or (case and case.mistake):
         return "mistaken"
     if case is None:

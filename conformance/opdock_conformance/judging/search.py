@@ -3,20 +3,21 @@
 import collections
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from opdock import ExpectedFailure, Symptom, UnsupportedError
 from opdock_conformance import progress
 from opdock_conformance.checks.exam import Exam, Skip
 from opdock_conformance.execution.errors import REFUSALS, as_failure, gist
 from opdock_conformance.expected.known import Expectations
-from opdock_conformance.expected.matching import covers
+from opdock_conformance.expected.matching import covers, matches
 from opdock_conformance.faults import GROSS, NOT_FINITE
-from opdock_conformance.judging.facts import Facts, barely_overflows, facts_of
+from opdock_conformance.judging.facts import Facts, barely_overflows, facts_of, needs_of
 from opdock_conformance.messages import Crash, Progress
 from opdock_conformance.oracle.failures import Failure, KitError, NotApplicable
-from opdock_conformance.results import Identity
+from opdock_conformance.results import Identity, Needs
 from opdock_conformance.sampling.cases import Case
 
 MAX_CRASHES = 16
@@ -76,6 +77,7 @@ class Search:
     _end: float = math.inf
     """The number of the first case that does not run."""
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+    _latest_needs: tuple[object, object, Needs] | None = None
 
     @property
     def unexpected(self) -> list[Fault]:
@@ -131,7 +133,7 @@ class Search:
         try:
             for failure in first.with_others():
                 yield (fault := self._fault(case, failure))
-                if _is_decisive(fault):
+                if self._is_decisive(fault):
                     return
         except Failure as late:  # The others are worked out only now, which may itself fail.
             yield self._fault(case, late)
@@ -171,7 +173,7 @@ class Search:
     def _record(self, of_one_case: Iterable[Fault]) -> None:
         faults = list(of_one_case)
         self.symptoms += [replace(fault.symptom, inputs={}) for fault in faults if not fault.entry]
-        self._is_over |= any(map(_is_decisive, faults))
+        self._is_over |= any(map(self._is_decisive, faults))
         values = [fault for fault in faults if fault.symptom.kind == "value"]
         with_values = {id(fault.entry) for fault in values}
         with_wrong_values = {id(f.entry) for f in values if f.facts.severity == "wrong"}
@@ -190,12 +192,23 @@ class Search:
         entries = () if isinstance(failure, KitError) else self.expectations.entries
         broadest_first = sorted(entries, key=lambda entry: entry.is_narrow)
         entry = next((entry for entry in broadest_first if covers(entry, symptom)), None)
-        facts = facts_of(self.task, case or wrong, symptom)
+        facts = facts_of(self.task, symptom, self._needs_of(case or wrong, symptom.inputs))
         if isinstance(failure, KitError):
             facts = facts._replace(severity="error")
         return Fault(case, failure, symptom, entry, facts)
 
+    def _needs_of(self, case: Case | None, inputs: Mapping[str, Any]) -> Needs:
+        """It reads all inputs, so it is kept for the hundreds of wrong elements of one call."""
+        latest = self._latest_needs
+        if not (latest and latest[0] is case and latest[1] is inputs):
+            latest = self._latest_needs = case, inputs, needs_of(self.task, case, inputs)
+        return latest[2]
 
-def _is_decisive(fault: Fault) -> bool:
-    """Whether no further fault could matter. An entry that is not narrow would cover it too."""
-    return not fault.entry.is_narrow if fault.entry else isinstance(fault.failure, KitError)
+    def _is_decisive(self, fault: Fault) -> bool:
+        """Whether no further fault could matter. An entry that is not narrow would cover it too."""
+        entry, sought = fault.entry, self.exam.seeks
+        if entry is None:
+            return isinstance(fault.failure, KitError)
+        if sought and all(matches(kind, entry.failure) for kind in sought):
+            entry = replace(entry, failure="")
+        return not entry.is_narrow

@@ -5,7 +5,7 @@ gradient of a complex input holds the loss's derivatives by its real and its ima
 is TensorFlow's convention.
 
 A whole gradient would take two runs of the reference for each element. So it is first compared
-along a few directions, each of which takes two runs. Only where one of them disagrees are single
+along a few directions, each of which takes one or two. Only where one of them disagrees are single
 elements compared, and only a single element can fail the kernel.
 """
 
@@ -138,7 +138,16 @@ class TrueGradient:
         """Random errors add up as the direction's length does, and a bias as the slope does."""
         scatter = DIRECTION_MARGIN * self._allowed(self._typical) * np.linalg.norm(direction)
         bias = BIAS_MARGIN * self._tolerance.rtol * abs(self._got_along(direction))
-        return bool(abs(self._error_along(direction)) > scatter + bias)
+        above = self.moved(STEP * direction, {})
+
+        def is_beyond(start: Observation, distance: float) -> bool:
+            slope = self._loss_changes(above, start).sum() / distance
+            return bool(abs(self._got_along(direction) - slope) > scatter + bias)
+
+        # Most directions agree already with the rougher slope on one side, which saves a run.
+        if not is_beyond(self.oracle.expected, STEP):
+            return False
+        return is_beyond(self.moved(-STEP * direction, {}), 2 * STEP)
 
     def _bisect(self, direction: Array) -> int:
         """The element that is found by always following the half with the larger error."""
@@ -189,8 +198,8 @@ class TrueGradient:
         At a kink, such as Relu's at 0 or a tie in Max, any value in this range is right.
         """
         unit = self.unit(index)
-        right = self._loss_changes(self.moved(STEP * unit, {}), self._centre) / STEP
-        left = self._loss_changes(self._centre, self.moved(-STEP * unit, {})) / STEP
+        right = self._loss_changes(self.moved(STEP * unit, {}), self.oracle.expected) / STEP
+        left = self._loss_changes(self.oracle.expected, self.moved(-STEP * unit, {})) / STEP
         slopes = [float(np.minimum(left, right).sum()), float(np.maximum(left, right).sum())]
         nearby = [*map(self.oracle.nudged, range(NUDGES)), *self._apart_from_the_others(unit)]
         terms = np.array([self._slope_terms(unit, at) for at in nearby])
@@ -221,7 +230,7 @@ class TrueGradient:
             return 0.0
         sizes = []
         for label, upstream in self._upstream.items():
-            centre = np.ma.filled(self._centre[label], 0)
+            centre = np.ma.filled(self.oracle.expected[label], 0)
             is_reached = np.isnan(np.ma.filled(spoilt[label], 0)) & np.isfinite(centre)
             sizes.append(np.abs(upstream[is_reached] * centre[is_reached]))
         terms = np.concatenate(sizes)
@@ -241,13 +250,11 @@ class TrueGradient:
         sides = [self.moved(step * self.unit(index), {}) for step in (STEP, -STEP)]
         mask = np.ma.getmaskarray
         return any(
-            (mask(self._centre[label]) & ~mask(sides[0][label]) & ~mask(sides[1][label])).any()
+            (
+                mask(self.oracle.expected[label]) & ~mask(sides[0][label]) & ~mask(sides[1][label])
+            ).any()
             for label in self._upstream
         )
-
-    @functools.cached_property
-    def _centre(self) -> Observation:
-        return self.oracle.evaluate({})
 
     def moved(self, offset: Array, at: Mapping[str, Array]) -> Observation:
         start = at.get(self._label, self._input)

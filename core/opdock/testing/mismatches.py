@@ -96,7 +96,7 @@ def mismatch_at(
 ) -> Mismatch:
     """The mismatch at this index of the flattened result."""
     position = tuple(int(i) for i in np.unravel_index(flat, got.shape))
-    actual, wanted = (np.ravel(np.ma.getdata(a))[flat : flat + 1] for a in (got, expected))
+    actual, wanted = (np.ma.getdata(a).flat[flat : flat + 1] for a in (got, expected))
     if not numbers.is_inexact(got.dtype):
         with np.errstate(all="ignore"):
             return Mismatch(name, position, actual.item(), _in_dtype_of(got, wanted).item(), 0.0)

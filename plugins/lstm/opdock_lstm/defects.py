@@ -170,14 +170,19 @@ OF_NATIVE: Mapping[str, Sequence[Defect]] = {
 }
 
 
-def _unchecked(ops: str, reason: str, example: Example, **limits: Any) -> ExpectedFailure:
-    """A builder refuses the calls that have such a defect, so it changes no default.
-
-    These kernels fail in both ways that the check knows. So the example settles it, and further
-    mistakes would only cost a worker each.
-    """
+def _unchecked(
+    ops: str, reason: str, failure: str, example: Example, **limits: Any
+) -> ExpectedFailure:
+    """A builder refuses the calls that have such a defect, so it changes no default."""
     return ExpectedFailure(
-        ops, "native", "inputs.raw", reason, backend="cpu", examples=[example], **limits
+        ops,
+        "native",
+        "inputs.raw",
+        reason,
+        backend="cpu",
+        failure=failure,
+        examples=[example],
+        **limits,
     )
 
 
@@ -189,16 +194,19 @@ UNCHECKED_INPUTS = [
     _unchecked(
         "LSTMBlockCell LSTMBlockCellGrad",
         "An input of too low a rank aborts the process, and other wrong shapes are accepted.",
+        "crash accepted",
         _mistaken(x=[1.0]),
     ),
     _unchecked(
         "BlockLSTMGrad BlockLSTMGradV2",
         "It does not check that its inputs have the same number of steps and the same batch.",
+        "crash accepted",
         _mistaken(seq_len_max=1, h_grad=np.ones((3, 1, 1))),
     ),
     _unchecked(
         "BlockLSTM BlockLSTMV2",
         "Before 2.22, an input of a wrong shape aborts the process.",
+        "crash accepted",
         _mistaken(x=[[1.0]]),
         tensorflow="<2.22",
         strict=False,

@@ -162,6 +162,6 @@ def lgamma(x: Array) -> Array:
 def digamma(x: Array) -> Array:
     # scipy's own reflection loses precision just above a pole.
     fraction = x - np.round(x)
-    reflected = scipy.special.digamma(1 - x) - np.pi / np.tan(np.pi * fraction)
-    result = np.where(x < 0, reflected, scipy.special.digamma(x))
+    result = scipy.special.digamma(np.where(x < 0, 1 - x, x))
+    result = np.where(x < 0, result - np.pi / np.tan(np.pi * fraction), result)
     return masked(result, (x <= 0) & (x == np.round(x)))
