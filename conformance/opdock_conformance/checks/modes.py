@@ -59,12 +59,16 @@ def with_constants(subject: Subject, case: Case) -> None:
 
 
 def vectorized(subject: Subject, case: Case) -> None:
-    """Over two calls that differ in all their data, and in the full profile in each input."""
+    """Over two calls that differ in all their data.
+
+    The full profile and the example of a defect also map over each input alone.
+    """
     feed, others = feed_of(subject, case), [subject.sampler.redrawn(case, 1)]
     if subject.budget.is_ample:
         others += _affordable(subject, case, list(subject.sampler.renewed(case)))
     if not case.is_as_drawn:  # No generator can draw an example again.
-        others.append(case.mapped(_halved))
+        halved = case.mapped(_halved)
+        others += [halved, *(case.with_inputs({k: v}) for k, v in halved.inputs.items())]
     fitting = list(filter(None, (_fitting(subject, case, each, feed, "sizes") for each in others)))
     was_run = False
     for other, other_feed in fitting:

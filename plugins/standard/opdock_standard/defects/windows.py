@@ -260,7 +260,6 @@ DEFECTS = [
         failure="value",
         max_error=math.inf,
         message="over out_backprop,",
-        strict=False,  # The kit maps over all inputs of an example, so only drawn cases show it.
         examples=[Example(_TWO_GROUPS, check="modes.vectorized", optional=_GROUPS)],
     ),
     # Mistaken inputs.
