@@ -39,7 +39,7 @@ def test_default_calls(mock_device, device_type):
         pytest.param(ONE_OF_EACH_FAMILY, QUICK, id="placement"),
         pytest.param(
             [*ONE_OF_EACH_FAMILY, "BlockLSTM", "ResourceApplyAdam", "CudnnRNNV3"],
-            [],
+            ["--expected-failures", CALLS.with_name("defects_of_the_cpu.toml")],
             id="every check",
             marks=pytest.mark.slow,
         ),

@@ -63,9 +63,10 @@ class TracedInvocation(Invocation):
 
     def _assert(self, condition: tf.Tensor, message: str, values: tuple[Any, ...]) -> None:
         parts = _message_parts(f"{self.schema.name}: {message}", values)
-        holds = condition
-        if (rank := condition.shape.rank) != 0:
-            holds = tf.reduce_all(condition, rank and self._constant(tuple(range(rank)), tf.int32))
+        holds, rank = condition, condition.shape.rank
+        if rank != 0:
+            axes = None if rank is None else self._constant(tuple(range(rank)), tf.int32)
+            holds = tf.reduce_all(condition, axes)
         # The strings in a message can only live on a CPU.
         device_type = tf.DeviceSpec.from_string(holds.device).device_type
         with nullcontext() if device_type in (None, "CPU") else tf.device("/device:CPU:0"):
