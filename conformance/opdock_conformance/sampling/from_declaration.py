@@ -47,6 +47,10 @@ class FromDeclaration:
         draft.reserve_outputs()
         return {**draft.attrs, **{name: draft.draw(name) for name in draw.inputs}}
 
+    def draw_sizes(self, draw: Draw) -> None:
+        """Ask only as far as the sizes, which is a tenth of the work."""
+        self._sizes(draw, self._attrs(draw))
+
     def _attrs(self, draw: Draw) -> dict[str, Any]:
         schema = draw.schema
         options = varied_attrs(schema)
@@ -210,13 +214,16 @@ def _rank(starred: str | None, sizes: Mapping[Any, int]) -> int:
 
 
 def _domain(arg: Arg, shape: tuple[int, ...], dtype: str) -> Domain:
-    if arg.sampled:
-        domain = replace(between(arg.sampled.low, arg.sampled.high), fills_integers=True)
-    elif numbers.is_inexact(dtype):
-        domain = _FLOATS
-    else:
+    if not (arg.sampled or numbers.is_inexact(dtype)):
         # Bytes beside another dtype are packed or quantized numbers, which use all their bits.
         return replace(WIDE, fills_integers=arg.dtype != "T" and dtype in ("int8", "uint8"))
     # A scalar is a setting, such as a rate, which no caller makes NaN.
     is_setting = not shape and all(not each.signature.text for each in arg.shapes)
-    return replace(domain, has_special=not (is_setting or arg.opaque))
+    ends = (arg.sampled.low, arg.sampled.high) if arg.sampled else None
+    return _domain_between(ends, has_special=not (is_setting or arg.opaque))
+
+
+@functools.cache
+def _domain_between(ends: tuple[float, float] | None, has_special: bool) -> Domain:
+    domain = replace(between(*ends), fills_integers=True) if ends else _FLOATS
+    return replace(domain, has_special=has_special)

@@ -82,11 +82,11 @@ class RequestMaker:
         return len(self.spec.samples) if isinstance(self.spec.samples, Sequence) else 0
 
     def size_count(self, request: Request) -> int:
-        """How often the generator asks for a size. That does not depend on the answers."""
+        """It does not depend on the sizes themselves, so small ones are drawn, and only once."""
         key = request.seed, request.max_rank
         if key not in self._size_counts:
             small = Request(request.seed, max_rank=request.max_rank, other_sizes=1)
-            self._size_counts[key] = len(self.sampler.outline(small).sizes)
+            self._size_counts[key] = self.sampler.size_count(small)
         return self._size_counts[key]
 
     def with_long_size(self, request: Request, number: int, length: int) -> Request:

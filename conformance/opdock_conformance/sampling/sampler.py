@@ -95,6 +95,13 @@ class Sampler:
             pass
         return draw
 
+    def size_count(self, request: Request) -> int:
+        """How often the generator asks for a size."""
+        if not isinstance(self.generator, FromDeclaration):
+            return len(self.outline(request).sizes)
+        self.generator.draw_sizes(draw := self._source(request))
+        return len(draw.sizes)
+
     def example_case(self, example: Example) -> Case | None:
         """The example's own call, which is not validated: it may be a mistake on purpose.
 
