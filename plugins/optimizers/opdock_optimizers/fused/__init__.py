@@ -8,7 +8,7 @@ from opdock import Invocation, Kernel, Op
 from opdock.fused import Function
 from opdock_optimizers.fused import compiled
 
-FUSE_FROM = 1 << 20
+FUSE_FROM = 1 << 21
 """Elements from which one pass gains on TensorFlow's several, as variables outgrow the cache."""
 
 _FASTER_THAN_NATIVE = ("Adadelta", "AdamWithAmsgrad", "CenteredRMSProp", "RMSProp")
