@@ -248,11 +248,9 @@ class TrueGradient:
     def _is_at_a_pole(self, index: int) -> bool:
         """Whether a result is unspecified at this element's value, and on neither side of it."""
         sides = [self.moved(step * self.unit(index), {}) for step in (STEP, -STEP)]
-        mask = np.ma.getmaskarray
+        mask, centre = np.ma.getmaskarray, self.oracle.expected
         return any(
-            (
-                mask(self.oracle.expected[label]) & ~mask(sides[0][label]) & ~mask(sides[1][label])
-            ).any()
+            (mask(centre[label]) & ~mask(sides[0][label]) & ~mask(sides[1][label])).any()
             for label in self._upstream
         )
 

@@ -48,7 +48,7 @@ class FromDeclaration:
         return {**draft.attrs, **{name: draft.draw(name) for name in draw.inputs}}
 
     def draw_sizes(self, draw: Draw) -> None:
-        """Ask only as far as the sizes, which is a tenth of the work."""
+        """Ask only as far as the sizes, and draw no values."""
         self._sizes(draw, self._attrs(draw))
 
     def _attrs(self, draw: Draw) -> dict[str, Any]:

@@ -120,3 +120,13 @@ def test_the_cells_convert_to_tflite_builtins(builder, arrays, tmp_path):
     got = tf.lite.Interpreter(model_content=converter.convert()).get_signature_runner()(**arrays)
     for name, wanted in builder.using("native").call(**arrays)._asdict().items():
         np.testing.assert_allclose(got[name], wanted, atol=1e-6, err_msg=name)
+
+
+def test_a_trace_with_unknown_sizes_has_few_nodes():
+    """Tracing, optimising, saving and loading all take time for each node."""
+    inputs = lstm_inputs(5)
+    specs = {name: tf.TensorSpec([None] * array.ndim) for name, array in inputs.items()}
+    op = ops.BlockLSTM(use_peephole=True).using("portable")
+    function = tf.function(lambda steps, tensors: op.call(seq_len_max=steps, **tensors))
+    traced = function.get_concrete_function(tf.TensorSpec([], tf.int64), specs)
+    assert len(traced.graph.get_operations()) < 300
