@@ -206,7 +206,7 @@ def test_given_sizes_are_kept_and_every_step_runs():
     assert (found.shapes["x"], found.attrs["seq_len_max"]) == ([100, 2, 3], "100")
 
 
-@pytest.mark.parametrize(("size", "default"), [(8, "native"), (2**20, "fused")])
+@pytest.mark.parametrize(("size", "default"), [(8, "native"), (2**21, "fused")])
 def test_the_default_is_that_of_the_call(size, default):
     if opdock.fused.unavailable(variables=True):
         pytest.skip("TensorFlow lacks the symbols for variables")
