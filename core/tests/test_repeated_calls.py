@@ -69,3 +69,17 @@ def test_a_tape_watches_its_variables():
             triple = ops.Mul().call(x=variable, y=3.0).z
         assert float(tape.gradient(square, variable)) == 2 * value
         assert (float(triple), float(other.gradient(triple, variable))) == (3 * value, 3)
+
+
+@pytest.mark.parametrize(("enclosing", "conversions"), [("/CPU:0", 1), ("/CPU:9", 2)])
+def test_a_target_overrules_an_enclosing_device_each_time(enclosing, conversions, monkeypatch):
+    def counted(*arguments):
+        calls.append(arguments)
+        return convert(*arguments)
+
+    calls, convert = [], dispatch._convert_eagerly
+    monkeypatch.setattr(dispatch, "_convert_eagerly", counted)
+    op, variable = ops.Mul().target_device_name("/CPU:0"), tf.Variable(2.0)
+    with tf.device(enclosing):
+        products = [op.call(x=variable, y=y).z for y in (3.0, 4.0)]
+    assert ([float(product) for product in products], len(calls)) == ([6, 8], conversions)

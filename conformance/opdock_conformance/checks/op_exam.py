@@ -36,7 +36,8 @@ class OpExam(Exam):
     def __init__(self, subject: Subject, check: CheckSpec) -> None:
         self._subject, self._check = subject, check
         self.tally = subject.tally = Tally()
-        self.seeks, self.max_shrink_attempts = check.seeks, 120
+        self.seeks = check.seeks
+        self.max_shrink_attempts = 120
         if check.traces:
             self.max_cases = 3 if subject.budget.is_ample else 1
             self.max_shrink_attempts = 30

@@ -137,12 +137,13 @@ class TrueGradient:
     def _disagrees(self, direction: Array) -> bool:
         """Random errors add up as the direction's length does, and a bias as the slope does."""
         scatter = DIRECTION_MARGIN * self._allowed(self._typical) * np.linalg.norm(direction)
-        bias = BIAS_MARGIN * self._tolerance.rtol * abs(self._got_along(direction))
+        got = self._got_along(direction)
+        bias = BIAS_MARGIN * self._tolerance.rtol * abs(got)
         above = self.moved(STEP * direction, {})
 
         def is_beyond(start: Observation, distance: float) -> bool:
             slope = self._loss_changes(above, start).sum() / distance
-            return bool(abs(self._got_along(direction) - slope) > scatter + bias)
+            return bool(abs(got - slope) > scatter + bias)
 
         # Most directions agree already with the rougher slope on one side, which saves a run.
         if not is_beyond(self.oracle.expected, STEP):

@@ -29,13 +29,13 @@ class Padding:
         self.is_compiled = is_compiled
         self.steps, self.rows, _ = sizes(x)
         if is_compiled:
-            steps = _bucket(self.steps, _STEP_BUCKETS)
+            room = _bucket(self.steps, _STEP_BUCKETS)
         else:  # The first step is what tells the widths of the results.
-            steps = max(self.steps, 1) if isinstance(self.steps, int) else tf.maximum(self.steps, 1)
+            room = max(self.steps, 1) if isinstance(self.steps, int) else tf.maximum(self.steps, 1)
         # Inside a caller's own compiled function, padded rows would save no program.
         pads_rows = is_compiled and not _tf_private.inside_xla()
         more_rows = _bucket(self.rows, _ROW_BUCKETS) - self.rows if pads_rows else 0
-        self._added = {_STEPS: steps - self.steps, _ROWS: more_rows, _WIDTH: 0}
+        self._added = {_STEPS: room - self.steps, _ROWS: more_rows, _WIDTH: 0}
         self._paddings: dict[tuple[int, ...], tf.Tensor] = {}
         self._bounds: dict[tuple[int, ...], tuple[tf.Tensor, tf.Tensor]] = {}
 

@@ -17,6 +17,7 @@ from opdock.registry.registry import Registry, default_registry
 from opdock.runtime import acceleration, nodes, placement, repeats
 from opdock.runtime._tf_private import EagerTensor, eager_context
 from opdock.runtime.convert import convert
+from opdock.runtime.devices import matching_devices
 from opdock.runtime.guards import TracedInvocation
 from opdock.runtime.repeats import CallPlan
 
@@ -91,9 +92,11 @@ def _call_converted(
         plan = _placed_plan(builder, invocation, [operand.device for operand in flat])
         if not invocation.reads_values:
             _remember(plans, key, plan)
-    # A target may overrule an enclosing device that is absent, on which nothing converts.
-    if inputs_key and key in plans and not (enclosing and settings.device):
-        _remember(plans, inputs_key, repeats.plan_for_like_inputs(schema, inputs, operands, plan))
+    if inputs_key and key in plans:
+        repeat = repeats.plan_for_like_inputs(schema, inputs, operands, plan)
+        # A target may overrule an enclosing device that is absent, on which nothing converts.
+        if repeat and (not enclosing or matching_devices(enclosing)):
+            _remember(plans, inputs_key, repeat)
     return plan(_tensors(schema, operands))
 
 
@@ -190,11 +193,10 @@ def _plans_of(builder: Op) -> dict[object, CallPlan]:
     return {}
 
 
-def _remember(plans: dict[object, CallPlan], key: object, plan: CallPlan | None) -> None:
+def _remember(plans: dict[object, CallPlan], key: object, plan: CallPlan) -> None:
     if len(plans) >= MAX_CACHED:
         plans.clear()
-    if plan:
-        plans[key] = plan
+    plans[key] = plan
 
 
 def _flatten(schema: Schema, operands: Mapping[str, Any]) -> list[Operand]:

@@ -199,7 +199,7 @@ class TracedInvocation(Invocation):
 
     def _shape_vector(self, operand: Operand) -> tf.Tensor:
         if _is_static(operand):
-            return tf.constant(operand.shape, self._size_dtype)
+            return self._constant(operand.shape, self._size_dtype)
         if not self._shape_vectors:
             args = self.schema.input_args.values()
             unknown = [o for arg in args for _, o in self._labelled(arg) if not _is_static(o)]
